@@ -1,0 +1,99 @@
+"""Grain on threads, and on processes."""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+from unittest import mock
+
+import grain
+import numpy as np
+from absl import flags
+
+from benchmarks.corpus import SHUFFLE_BUFFER, Corpus, tokenise
+from benchmarks.datasets import stack
+from benchmarks.fetching import Fetcher, lifetimes
+from benchmarks.timing import Batches
+from benchmarks.workloads import Workload
+
+# Below this size a pipe is faster than a new shared-memory segment, which is Grain's default.
+SMALL = 256 * 1024
+PREFETCH = "grain._src.python.dataset.transformations.process_prefetch"
+
+flags.FLAGS.mark_as_parsed()  # Grain reads its flags when it starts workers
+
+
+def threads(work: Workload, epochs: int | None) -> Batches:
+    """A thread for each worker. A task is a whole batch, which costs least."""
+    dataset = work.dataset()
+    count = work.workers * work.threads
+
+    def build(seed: int, span: int | None) -> grain.IterDataset:
+        batches = _order(dataset, work, seed, span).batch(work.batch_size, batch_fn=_collate(work))
+        return batches.to_iter_dataset(grain.ReadOptions(count, count * work.depth))
+
+    return _run(build, work, epochs)
+
+
+def processes(work: Workload, epochs: int | None) -> Batches:
+    if work.persistent:
+        # Closed in mid-epoch, Grain waits 25 s for each worker that is stuck on a full pipe.
+        mock.patch(f"{PREFETCH}._PROCESS_KILL_TIMEOUT_S", 0.1).start()
+    dataset = work.dataset()
+    # Grain's own collate stacks straight into shared memory, which pays for large batches only.
+    large = not work.stream and Fetcher(work, dataset).batch_bytes() > 4 * SMALL
+    collate = work.collate if large else _collate(work)
+    reading = (work.threads, work.threads * work.batch_size) if work.threads > 1 else (0, 0)
+
+    def build(seed: int, span: int | None) -> grain.IterDataset:
+        if work.stream:
+            samples = _rows(dataset, span)
+        else:
+            samples = _order(dataset, work, seed, span).to_iter_dataset(grain.ReadOptions(*reading))
+        options = grain.experimental.DatasetOptions(min_shm_size=SMALL)
+        samples = grain.experimental.WithOptionsIterDataset(samples, options)
+        batches = samples.batch(work.batch_size, batch_fn=collate)
+        return batches.mp_prefetch(grain.MultiprocessingOptions(work.workers, work.depth))
+
+    return _run(build, work, epochs)
+
+
+def _order(dataset: Any, work: Workload, seed: int, epochs: int | None) -> grain.MapDataset:
+    source = grain.MapDataset.source(dataset)
+    return (source.shuffle(seed) if work.shuffle else source).repeat(epochs)
+
+
+def _collate(work: Workload) -> Callable[[Any], Any]:
+    return work.collate or stack
+
+
+def _run(
+    build: Callable[[int, int | None], grain.IterDataset], work: Workload, epochs: int | None
+) -> Batches:
+    # Grain's workers last as long as an iterator does, so `repeat` is how they persist.
+    for seed, span in lifetimes(work, epochs):
+        with closing(iter(build(seed, span))) as batches:
+            yield from batches
+
+
+def _rows(corpus: Corpus, epochs: int | None) -> grain.IterDataset:
+    steps = grain.experimental
+    shards = grain.MapDataset.source(corpus.shards).repeat(epochs)
+    documents = steps.FlatMapIterDataset(
+        shards.to_iter_dataset(grain.ReadOptions(0, 0)), _Read(corpus)
+    )
+    shuffled = steps.WindowShuffleIterDataset(documents, window_size=SHUFFLE_BUFFER, seed=0)
+    return steps.ConcatThenSplitIterDataset(
+        shuffled.map(_features), length_struct={"tokens": corpus.row}
+    )
+
+
+def _features(document: bytes) -> dict[str, np.ndarray]:
+    return {"tokens": tokenise(document)}
+
+
+class _Read(grain.experimental.FlatMapTransform):
+    def __init__(self, corpus: Corpus) -> None:
+        self.corpus = corpus
+
+    def flat_map(self, element: int) -> list[bytes]:
+        return self.corpus.read(element)

@@ -1,0 +1,72 @@
+"""One PyTorch program, run with each of three loader classes."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterDataPipe, TensorDataset
+from torch.utils.data.datapipes.iter import IterableWrapper
+
+from benchmarks.corpus import SHUFFLE_BUFFER, Corpus, pack, tokenise
+from benchmarks.datasets import Rows
+from benchmarks.timing import Batches, passes
+from benchmarks.workloads import Workload
+
+
+def stock(work: Workload, epochs: int | None) -> Batches:
+    from torch.utils.data import DataLoader
+
+    return _program(DataLoader, work, epochs)
+
+
+def stateful(work: Workload, epochs: int | None) -> Batches:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    warnings.filterwarnings("ignore", "'set_vital' is deprecated")
+    return _program(StatefulDataLoader, work, epochs)
+
+
+def drop_in(work: Workload, epochs: int | None) -> Batches:
+    from dataloader.torch import DataLoader
+
+    return _program(DataLoader, work, epochs)
+
+
+def _program(loader_class: type, work: Workload, epochs: int | None) -> Batches:
+    options: dict[str, Any] = {}
+    if work.workers:
+        options["persistent_workers"] = work.persistent
+        if work.depth != 2:  # torch's default
+            options["prefetch_factor"] = work.depth
+    if work.threads > 1:  # only the drop-in has threads: the one change beyond the import
+        options["threads_per_worker"] = work.threads
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    loader = loader_class(
+        native(work.dataset()),
+        batch_size=work.batch_size,
+        shuffle=work.shuffle,
+        collate_fn=work.collate,
+        num_workers=work.workers,
+        **options,
+    )
+    return passes(loader, epochs)
+
+
+def native(dataset: Any) -> Any:
+    if isinstance(dataset, Rows):
+        return TensorDataset(*map(torch.from_numpy, dataset.columns))
+    if isinstance(dataset, Corpus):
+        documents = IterableWrapper(dataset.shards).sharding_filter().map(dataset.read).unbatch()
+        return Packer(documents.shuffle(buffer_size=SHUFFLE_BUFFER).map(tokenise), dataset.row)
+    return dataset
+
+
+class Packer(IterDataPipe):
+    def __init__(self, source: IterDataPipe, row: int) -> None:
+        self.source = source
+        self.row = row
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        return pack(self.source, self.row)

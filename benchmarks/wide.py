@@ -1,0 +1,214 @@
+"""Sizes, shapes and options that nothing was tuned for: ours and the drop-in beside torch."""
+
+import importlib
+import itertools
+import subprocess
+import sys
+import time
+import timeit
+import warnings
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from benchmarks import shapes
+from benchmarks.corpus import Corpus
+from benchmarks.datasets import Images, Records, Tokens, Waiting
+from benchmarks.isolation import tree_pss
+from benchmarks.suite import Suite
+from benchmarks.timing import Batches, consume, passes, throughput
+
+SECONDS = 0.4
+HUGE = 100_000_000
+MODULES = {"ours": "dataloader", "drop-in": "dataloader.torch", "torch": "torch.utils.data"}
+RESUMABLE = ("ours", "drop-in", "torchdata")  # torch's own loader has no state
+
+suite = Suite("benchmarks.wide", __doc__, tuple(MODULES))
+
+records = partial(Records, 200_000)
+images = partial(Images, 50_000)
+
+
+def library(variant: str) -> ModuleType:
+    return importlib.import_module(MODULES[variant])
+
+
+def make_loader(variant: str, dataset: Any, **options: Any) -> Any:
+    options = {"batch_size": 32, "shuffle": True, "num_workers": 2} | options
+    options.setdefault("persistent_workers", options["num_workers"] > 0)
+    warnings.filterwarnings("ignore", "This DataLoader will create|'set_vital' is deprecated")
+    if variant == "torchdata":
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        return StatefulDataLoader(dataset, **options)
+    return library(variant).DataLoader(dataset, **options)
+
+
+def rate(loader: Any, seconds: float = SECONDS) -> float:
+    return throughput(passes(loader), seconds, stride=max(loader.num_workers, 1))
+
+
+def steady_rate(dataset: Callable[[], Any], options: dict[str, Any], variant: str) -> float:
+    return rate(make_loader(variant, dataset(), **options))
+
+
+def first_batch(dataset: Callable[[], Any], options: dict[str, Any], variant: str) -> float:
+    library(variant)  # the import is a case of its own
+    data = dataset()
+    start = time.perf_counter()
+    batches = iter(make_loader(variant, data, **options))
+    consume(next(batches))
+    return (time.perf_counter() - start) * 1e3
+
+
+def add_rate(name: str, dataset: Callable[[], Any], **options: Any) -> None:
+    suite.add(name, partial(steady_rate, dataset, options), "samples/s")
+
+
+add_rate("no-workers", records, num_workers=0)
+add_rate("no-workers-images", images, num_workers=0)
+add_rate("one-worker", records, num_workers=1)
+add_rate("one-worker-images", images, num_workers=1)
+add_rate("16-workers", records, num_workers=16)
+add_rate("batch-1", records, batch_size=1)
+add_rate("batch-4096", records, batch_size=4096)
+add_rate("200-fields", partial(records, arrays=198, width=8))
+add_rate("strings", partial(shapes.Strings, 200_000))
+add_rate("100-mb-samples", partial(shapes.Volumes, 1000), batch_size=1)
+add_rate("changing-sizes", partial(shapes.Buckets, 200_000, run=8), batch_size=8, shuffle=False)
+add_rate("torch-samples", partial(shapes.TorchSamples, 200_000, (64,)))
+add_rate("torch-images", partial(shapes.TorchSamples, 50_000, (3, 224, 224)))
+add_rate("torch-collate", partial(Tokens, 200_000, 16, 256), collate_fn=shapes.pad_to_tensors)
+
+for method in ("fork", "spawn", "forkserver"):
+    suite.add(
+        f"first-batch-{method}",
+        partial(first_batch, records, {"multiprocessing_context": method}),
+        "ms",
+        cold=method == "forkserver",  # the template is a fork server, and must not be reused
+    )
+add_rate("spawn", records, multiprocessing_context="spawn")
+
+
+@suite.case("samples/s")
+def unbatched(variant: str) -> float:
+    loader = make_loader(variant, records(), batch_size=None)
+    # `consume` takes the first axis for the samples, so give it one sample with that axis.
+    samples = ([sample["field0"][None], sample["field1"][None]] for sample in passes(loader))
+    return throughput(samples, SECONDS)
+
+
+@suite.case("samples/s")
+def stragglers_untuned(variant: str) -> float:
+    """The main table tunes the peers' look-ahead to this work. Here it is the default."""
+    dataset = Waiting(100_000, seconds=0.001, nbytes=1024, slow_every=50)
+    return rate(make_loader(variant, dataset, batch_size=8, shuffle=False, num_workers=8), 1.5)
+
+
+@suite.case("samples/s")
+def stream(variant: str) -> float:
+    data = library(variant)
+    stream_class = type("Stream", (shapes.Stream, data.IterableDataset), {})
+    return rate(make_loader(variant, stream_class(records(), data.get_worker_info), shuffle=None))
+
+
+@suite.case("samples/s")
+def pipe_no_workers(variant: str) -> float:
+    adapter = "plain" if variant == "ours" else "pytorch"
+    native = importlib.import_module(f"benchmarks.loaders.{adapter}").native
+    pipe = native(Corpus(64, documents=5000, longest=400, row=512))
+    return rate(make_loader(variant, pipe, shuffle=None, num_workers=0))
+
+
+suite.add(
+    "huge-first-batch", partial(first_batch, partial(shapes.Numbers, HUGE), {}), "ms", once=True
+)
+
+
+@suite.case("MB", once=True)
+def huge_memory(variant: str) -> float:
+    """What an epoch of 100 million indices adds to the processes."""
+    loader = make_loader(variant, shapes.Numbers(HUGE))
+    before = tree_pss()
+    batches = iter(loader)
+    next(batches)
+    return (tree_pss() - before) / 1e6
+
+
+def resume(length: int, variant: str) -> float:
+    """From loading a state taken at 95% of the epoch to the next batch."""
+    # The only public way to such a state is to load all that precedes it, so that must be cheap.
+    options = {"batch_size": length // 1000, "num_workers": 0, "collate_fn": len}
+    dataset = shapes.Unread(length)
+    variant, steps = ("ours", 0) if variant == "ours-at-start" else (variant, 950)
+    loader = make_loader(variant, dataset, **options)
+    deque(itertools.islice(loader, steps), maxlen=0)
+    state = loader.state_dict()
+    loader = make_loader(variant, dataset, **options)
+    start = time.perf_counter()
+    loader.load_state_dict(state)
+    next(iter(loader))
+    return (time.perf_counter() - start) * 1e3
+
+
+suite.add("resume-10m", partial(resume, HUGE // 10), "ms", *RESUMABLE, once=True)
+# torchdata needs a minute and a half here, so the baseline is a state with nothing to skip.
+suite.add("huge-resume", partial(resume, HUGE), "ms", "ours", "drop-in", "ours-at-start", once=True)
+
+
+@suite.case("samples/s", *RESUMABLE)
+def state_every_step(variant: str) -> float:
+    loader = make_loader(variant, records())
+
+    def steps() -> Batches:
+        for batch in passes(loader):
+            loader.state_dict()
+            yield batch
+
+    return throughput(steps(), SECONDS, stride=2)
+
+
+def parent_cpu(dataset: Callable[[], Any], variant: str) -> float:
+    """CPU time that loading takes, on any thread, from a process whose step is 5 ms of Python."""
+    batches = passes(make_loader(variant, dataset(), batch_size=8))
+    throughput(batches, 0, stride=2)
+    steps, stepping = 80, 0.0
+    start = time.process_time()
+    for _ in range(steps):
+        consume(next(batches))
+        step_start = time.thread_time()
+        while (step := time.thread_time() - step_start) < 0.005:
+            sum(range(5000))
+        stepping += step
+    return (time.process_time() - start - stepping) / steps * 1e6
+
+
+suite.add("busy-parent", partial(parent_cpu, records), "µs/batch")
+suite.add("busy-parent-images", partial(parent_cpu, images), "µs/batch")
+
+
+@suite.case("ns", "ours", "numpy")
+def tensor_indexing(variant: str) -> float:
+    """One row of an `shm.Tensor`."""
+    table: Any = np.zeros((1000, 64), np.float32)
+    if variant == "ours":
+        import shm
+
+        table = shm.tensor(table)
+    return min(timeit.repeat("table[17]", globals={"table": table}, number=20_000)) / 20_000 * 1e9
+
+
+@suite.case("ms")
+def import_time(variant: str) -> float:
+    """A new interpreter that does nothing but the import."""
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", f"import {MODULES[variant]}"], check=True)
+    return (time.perf_counter() - start) * 1e3
+
+
+if __name__ == "__main__":
+    suite.run(suite.parse())
