@@ -90,6 +90,8 @@ def shared_list(variant: str) -> float:
     paths: Any = [f"/data/train/n{index % 1000:08}/{index:09}.jpg" for index in range(5_000_000)]
     if variant == "SharedList":
         paths = shm.SharedList(paths)
+    # The kernel counts a shared page as private while only one process maps it, so map them here.
+    Pass(paths)[0]
     with make_loader("ours", Pass(paths), num_workers=1, multiprocessing_context="fork") as loader:
         return next(iter(loader)).item() / 1e6
 
