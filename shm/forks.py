@@ -1,0 +1,65 @@
+"""Which forked children may still see this process's shared pages.
+
+Forks are numbered. Memory that was in use from `generation` g to h is visible to the children of
+forks g to h - 1, so it is free for other uses at once if g == h, and otherwise when they end.
+"""
+
+import os
+import select
+import threading
+import weakref
+from typing import Protocol
+
+generation = 0
+
+
+class Witness:
+    """Tells when a forked child and all its descendants have ended, or called exec."""
+
+    def __init__(self, number: int, read_end: int | None) -> None:
+        self.generation = number
+        self._read_end = read_end
+        if read_end is not None:
+            weakref.finalize(self, os.close, read_end)
+
+    def ended(self) -> bool:
+        if self._read_end is None:
+            return False
+        poller = select.poll()
+        poller.register(self._read_end, select.POLLIN)
+        return bool(poller.poll(0))
+
+
+class Observer(Protocol):
+    def exposed(self) -> bool:
+        """Whether a child forked now would see memory that this object may want to reuse."""
+
+    def forked(self, witness: Witness) -> None: ...
+
+
+observers: weakref.WeakSet[Observer] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    global generation
+    number, generation = generation, generation + 1
+    _forking.write_end = None
+    if exposed := [observer for observer in list(observers) if observer.exposed()]:
+        try:
+            read_end, _forking.write_end = os.pipe()
+        except OSError:
+            read_end = None  # out of descriptors: assume that the child never ends
+        witness = Witness(number, read_end)
+        for observer in exposed:
+            observer.forked(witness)
+
+
+def _after_fork_in_parent() -> None:
+    if _forking.write_end is not None:
+        os.close(_forking.write_end)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=observers.clear
+)

@@ -1,0 +1,105 @@
+"""Blocks of another process's arena, leased until their last view here dies."""
+
+import sys
+from collections import deque
+from collections.abc import Callable
+
+from shm import forks, system
+from shm.arena import Place
+from shm.segment import Bytes, Mapping, Span
+
+
+class Lease(Span):
+    """The base of every view of a block, in any library."""
+
+    def __init__(self, ledger: "Ledger", place: Place, address: int) -> None:
+        self.address, self.size = address, place[2]
+        self.place = place
+        self.generation = forks.generation
+        self._ledger = ledger
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing():
+            self._ledger.end(self)
+
+
+class Ledger:
+    """The consumer's record of one arena: its mappings, and the blocks that are out."""
+
+    def __init__(self) -> None:
+        self.idle = False
+        """Set while nobody collects `returns`, so that ended leases free their pages at once."""
+        self._mappings: list[Mapping] = []
+        self._out: set[Place] = set()
+        self._returns: deque[tuple[Place, bool]] = deque()
+        self._inherited: deque[tuple[Place, range]] = deque()  # with the forks that saw each
+        self._witnesses: list[forks.Witness] = []
+        forks.observers.add(self)
+
+    def attach(self, fd: int, size: int) -> None:
+        """Map the arena's next segment. The caller may then close `fd`."""
+        self._mappings.append(Mapping(size, fd, shared=True))
+
+    def lease(self, place: Place) -> Bytes:
+        self._out.add(place)
+        return Lease(self, place, self._address(place)).bytes()
+
+    def end(self, lease: Lease) -> None:
+        if lease.generation != forks.generation:  # always so in a forked child
+            self._inherited.append((lease.place, range(lease.generation, forks.generation)))
+        else:
+            self._release(lease.place)
+
+    def returns(self) -> list[tuple[Place, bool]]:
+        """The blocks that are free again, as arguments for `Arena.take_back`."""
+        if self._inherited:
+            self._release_inherited()
+        return [self._returns.popleft() for _ in range(len(self._returns))]
+
+    def due(self, size: int) -> bool:
+        """Whether a block of at least `size` bytes was the last to end its lease."""
+        return bool(self._returns) and self._returns[-1][0][2] >= size
+
+    def leased_bytes(self) -> int:
+        return sum(size for _, _, size in self._out.copy())
+
+    def close(self) -> None:
+        """Free every page that is not leased. Call it once the producer has ended."""
+        self.idle = True
+        self.returns()
+        forks.observers.discard(self)
+        self._witnesses.clear()
+        self._inherited.clear()
+        kept = sorted(self._out.copy())
+        for number, mapping in enumerate(self._mappings):
+            start = 0
+            for _, offset, size in (place for place in kept if place[0] == number):
+                system.discard_shared_pages(mapping.address + start, offset - start)
+                start = offset + size
+            system.discard_shared_pages(mapping.address + start, mapping.size - start)
+            mapping.shrink(start)
+
+    def exposed(self) -> bool:
+        return bool(self._out)
+
+    def forked(self, witness: forks.Witness) -> None:
+        self._release_inherited()
+        self._witnesses.append(witness)
+
+    def _address(self, place: Place) -> int:
+        return self._mappings[place[0]].address + place[1]
+
+    def _release(self, place: Place) -> None:
+        if emptied := self.idle:
+            system.discard_shared_pages(self._address(place), place[2])
+        self._out.discard(place)
+        self._returns.append((place, emptied))
+
+    def _release_inherited(self) -> None:
+        self._witnesses = [witness for witness in self._witnesses if not witness.ended()]
+        for _ in range(len(self._inherited)):
+            place, seen_by = self._inherited.popleft()
+            if any(witness.generation in seen_by for witness in self._witnesses):
+                self._inherited.append((place, seen_by))
+            else:
+                self._release(place)

@@ -1,0 +1,163 @@
+"""Pickling for objects whose large arrays travel in the blocks of an arena."""
+
+import copyreg
+import io
+import pickle
+import weakref
+from collections import ChainMap
+from collections.abc import Callable, Iterable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from shm.arena import LARGE, Arena, Block, Place
+from shm.leases import Ledger
+from shm.segment import Bytes, address_of, root_of
+
+Reduced = tuple[Any, ...]
+Reducers = dict[type, Callable[[Any], Reduced]]
+
+Packet = tuple[bytes | None, list[Place], list[tuple[int, int, int]]]
+"""A pickle, the blocks that it lends, and each buffer's (block, start, stop) in them.
+
+A long pickle is itself the last buffer, and None stands in its place.
+"""
+
+PROCESS_REDUCERS: Reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+"""How `multiprocessing` sends pipes, shared values and the like. It has no public name."""
+
+_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+def number_classes(classes: Iterable[type]) -> dict[str, int]:
+    """Number classes for a `Packer`, so that local ones come back as themselves, not as copies."""
+    by_name: dict[str, set[int]] = {}
+    for cls in classes:
+        _classes[id(cls)] = cls
+        by_name.setdefault(_name(cls), set()).add(id(cls))
+    return {name: numbers.pop() for name, numbers in by_name.items() if len(numbers) == 1}
+
+
+def _name(cls: type) -> str:
+    return type.__repr__(cls)
+
+
+def _numbered_class(number: int) -> type:
+    return _classes[number]
+
+
+class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """The slower pickler, for objects that hold lambdas or instances of local classes."""
+
+    class_numbers: dict[str, int]
+
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, type) and (number := self.class_numbers.get(_name(obj))):
+            return _numbered_class, (number,)
+        return super().reducer_override(obj)
+
+
+class Packer:
+    """Turns objects into packets, in two steps: `pickle`, drop the object, then `seal`.
+
+    Between the two, a block that is still in use here shows itself. It is copied instead of lent,
+    so the producer and the consumer never see each other's writes.
+    """
+
+    def __init__(self, arena: Arena, class_numbers: dict[str, int]) -> None:
+        self._arena = arena
+        self._class_numbers = class_numbers
+        self._file = io.BytesIO()
+        self._found: list[tuple[weakref.ref[Bytes], Block, int, int]] = []
+        self._reducers: Reducers = {}
+        self.extend({})
+
+    def extend(self, reducers: Reducers) -> None:
+        """Add reducers for other libraries' arrays. They should reduce to NumPy arrays."""
+        self._reducers = self._reducers | reducers | {np.ndarray: self._reduce_array}
+        self._pickler = pickle.Pickler(self._file, 5, buffer_callback=self._in_band)
+        self._pickler.dispatch_table = copyreg.dispatch_table | self._reducers
+
+    def pickle(self, obj: object) -> None:
+        try:
+            self._dump(self._pickler, obj)
+        except Exception:
+            self._dump(self._value_pickler(), obj)
+
+    def seal(self) -> Packet:
+        data = self._file.getvalue()
+        if long := len(data) >= 2 * LARGE:
+            self._in_band(pickle.PickleBuffer(data))
+        found, self._found = self._found, []
+        lent: dict[Block, int] = {}
+        buffers = []
+        for root, block, start, stop in found:
+            if root() is not None:
+                block, start, stop = self._copy(block.bytes()[start:stop]), 0, stop - start
+            buffers.append((lent.setdefault(block, len(lent)), start, stop))
+        return None if long else data, [self._arena.lend(block) for block in lent], buffers
+
+    def _dump(self, pickler: Any, obj: object) -> None:
+        self._file.seek(0)
+        self._file.truncate()
+        self._found.clear()
+        try:
+            pickler.dump(obj)
+        finally:
+            pickler.clear_memo()
+
+    def _value_pickler(self) -> _ValuePickler:
+        table = ChainMap(self._reducers, PROCESS_REDUCERS, _ValuePickler.dispatch_table)
+        # The C pickler reads its table once, before `__init__` returns.
+        members = {"dispatch_table": table, "class_numbers": self._class_numbers}
+        cls: type[_ValuePickler] = type("Pickler", (_ValuePickler,), members)
+        return cls(self._file, 5, buffer_callback=self._in_band)
+
+    def _reduce_array(self, array: NDArray[Any]) -> Reduced:
+        dtype, flags = array.dtype, array.flags
+        if dtype.hasobject or not array.nbytes:
+            return array.__reduce__()  # type: ignore[return-value]
+        if not flags.c_contiguous:
+            axes = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
+            if (axes[1:] < axes[:-1]).any():  # keep layouts such as channels-last
+                return np.transpose, (array.transpose(axes), np.argsort(axes).tolist())
+        if not (flags.c_contiguous and flags.writeable):
+            memory = self._arena.allocate(array.nbytes) if array.nbytes >= LARGE else None
+            source, array = array, np.ndarray(array.shape, dtype, memory)
+            array[...] = source
+        if dtype.isbuiltin == 1:
+            return np.ndarray, (array.shape, dtype.char, pickle.PickleBuffer(array))  # type: ignore[arg-type, unused-ignore]
+        raw = array.reshape(-1).view(np.uint8)
+        return np.ndarray, (array.shape, dtype, pickle.PickleBuffer(raw))  # type: ignore[arg-type, unused-ignore]
+
+    def _in_band(self, buffer: "pickle.PickleBuffer") -> bool:  # type: ignore[name-defined, unused-ignore]
+        raw = buffer.raw()
+        if raw.nbytes < LARGE:
+            return True
+        if isinstance(array := raw.obj, np.ndarray):
+            root = root_of(array)
+            if isinstance(block := root.base, Block) and block.home is self._arena:
+                start = address_of(array) - block.address
+                self._found.append((weakref.ref(root), block, start, start + raw.nbytes))
+                return False
+        block = self._copy(np.frombuffer(raw, np.uint8))
+        self._found.append((weakref.ref(block.bytes()), block, 0, raw.nbytes))
+        return False
+
+    def _copy(self, data: Bytes) -> Block:
+        memory = self._arena.allocate(data.size)
+        memory[:] = data
+        return root_of(memory).base  # type: ignore[return-value]
+
+
+def unpack(packet: Packet, ledger: Ledger) -> Any:
+    """The packed object. Its large arrays are views of leased blocks, and the rest are copies."""
+    data, places, ranges = packet
+    if not places:
+        return pickle.loads(data)  # type: ignore[arg-type]
+    blocks = [ledger.lease(place) for place in places]
+    buffers: list[Any] = [blocks[number][start:stop] for number, start, stop in ranges]
+    return pickle.loads(buffers.pop() if data is None else data, buffers=buffers)

@@ -1,0 +1,134 @@
+"""One shared-memory object, and the address ranges that show it."""
+
+import errno
+import os
+import weakref
+from collections.abc import Callable
+from multiprocessing import reduction
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shm import system
+
+Bytes = NDArray[np.uint8]
+
+
+def finalize(owner: object, free: Callable[..., object], *args: object) -> Any:
+    """Call `free(*args)` when `owner` dies, but not at exit, where later hooks may need it."""
+    finalizer = weakref.finalize(owner, free, *args)
+    finalizer.atexit = False
+    return finalizer
+
+
+def address_of(array: NDArray[Any]) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def root_of(array: NDArray[Any]) -> NDArray[Any]:
+    """The outermost array that `array` is a view of. Its `base` owns the memory."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+class Span:
+    """A range of addresses. Arrays made from it keep it, and so its memory, alive."""
+
+    address: int
+    size: int
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "typestr": "|u1", "shape": (self.size,), "data": (self.address, False)}
+
+    def bytes(self) -> Bytes:
+        return np.asarray(self)
+
+
+class Footprint(Span):
+    """The bytes from the lowest element of an array to its highest. It keeps the array alive."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = array
+        axes = zip(array.shape, array.strides, strict=True) if array.size else ()
+        reaches = [(length - 1) * stride for length, stride in axes]
+        self.first = -sum(reach for reach in reaches if reach < 0)
+        """The offset of the array's first element, which negative strides move up."""
+        self.address = address_of(array) - self.first
+        self.size = sum(map(abs, reaches)) + array.itemsize if array.size else 0
+
+
+class Mapping(Span):
+    """Pages mapped from a descriptor, or fresh ones without. Unlike `mmap`, it holds none open."""
+
+    def __init__(self, size: int, fd: int = -1, offset: int = 0, *, shared: bool) -> None:
+        self.size = size
+        self.address = system.map_pages(size, fd, offset, shared=shared)
+        self._unmap = finalize(self, system.unmap_pages, self.address, size)
+
+    def shrink(self, size: int) -> None:
+        """Give up the addresses beyond `size`."""
+        self._unmap.detach()
+        system.unmap_pages(self.address + size, self.size - size)
+        self.size = size
+        self._unmap = finalize(self, system.unmap_pages, self.address, size)
+
+
+class Segment:
+    """A nameless shared-memory object that grows in place.
+
+    It may be mapped far beyond its end, but only ranges that were committed or written may be
+    touched. Those calls fail when memory is short; touching other pages would be a SIGBUS.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.close = finalize(self, os.close, fd)
+
+    @classmethod
+    def create(cls, fill: Callable[[Self], object]) -> Self:
+        """A new segment that `fill` has written or committed to, in /dev/shm if that has room."""
+        try:
+            return cls(system.open_shared_object())._filled(fill)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
+        return cls(system.open_anonymous_object())._filled(fill)
+
+    def _filled(self, fill: Callable[[Self], object]) -> Self:
+        try:
+            fill(self)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def commit(self, offset: int, size: int) -> None:
+        os.posix_fallocate(self.fd, offset, size)
+
+    def write(self, offset: int, data: Bytes | memoryview) -> None:
+        """Copy `data` in. Faster than storing to a mapping, which traps and zeroes each page."""
+        rest = memoryview(data)  # type: ignore[arg-type, unused-ignore]
+        while rest:
+            written = os.pwrite(self.fd, rest, offset)
+            rest, offset = rest[written:], offset + written
+
+    def map(self, size: int, offset: int = 0, *, shared: bool = True) -> Mapping:
+        return Mapping(size, self.fd, offset, shared=shared)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, (reduction.DupFd(self.fd),)
+
+
+_received: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
+
+
+def _receive(handle: Any) -> Segment:
+    """An object that arrives many times costs one descriptor."""
+    segment = Segment(handle.detach())
+    os.set_inheritable(segment.fd, False)
+    status = os.fstat(segment.fd)
+    return _received.setdefault((status.st_dev, status.st_ino), segment)

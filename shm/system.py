@@ -1,0 +1,129 @@
+"""Every call that only Linux has. A port to another POSIX system starts and ends here."""
+
+import contextlib
+import ctypes
+import fcntl
+import math
+import mmap
+import os
+import signal
+import stat
+from pathlib import Path
+
+PAGE = mmap.PAGESIZE
+SHM_DIRECTORY = "/dev/shm"
+
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+_MADV_POPULATE_WRITE = 23
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def round_up(size: int, unit: int = PAGE) -> int:
+    return -(-size // unit) * unit
+
+
+def open_shared_object() -> int:
+    """Create a POSIX shared-memory object that never has a name, so no kill can leave one."""
+    return os.open(SHM_DIRECTORY, os.O_TMPFILE | os.O_RDWR, 0o600)
+
+
+def open_anonymous_object() -> int:
+    """Create shared memory that does not count against the size of /dev/shm."""
+    return os.memfd_create("shm-dataloader")
+
+
+def map_pages(size: int, fd: int = -1, offset: int = 0, *, shared: bool, at: int = 0) -> int:
+    """Map `fd`, or fresh pages without one. With `at`, replace whatever is mapped there."""
+    flags = _MAP_NORESERVE | (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
+    flags |= (mmap.MAP_ANONYMOUS if fd < 0 else 0) | (_MAP_FIXED if at else 0)
+    address: int = _libc.mmap(at, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+    if address == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}")
+    return address
+
+
+def unmap_pages(address: int, size: int) -> None:
+    _libc.munmap(address, size)
+
+
+def populate_pages(address: int, size: int) -> None:
+    """Fault pages in with one call instead of one trap each. Old kernels ignore this."""
+    _libc.madvise(address, size, _MADV_POPULATE_WRITE)
+
+
+def discard_private_pages(address: int, size: int) -> None:
+    _libc.madvise(address, size, mmap.MADV_DONTNEED)
+
+
+def discard_shared_pages(address: int, size: int) -> None:
+    """Free the pages behind a shared mapping, for every process that maps them."""
+    _libc.madvise(address, size, mmap.MADV_REMOVE)
+
+
+def mapped_file(address: int) -> str | None:
+    """The path of the file mapped at `address`, unless it has been deleted or replaced."""
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        span, *_, path = line.split(maxsplit=5)
+        start, end = (int(edge, 16) for edge in span.split("-"))
+        if start <= address < end:
+            return path if os.path.isfile(path) else None
+    return None
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse large freed buffers instead of faulting in fresh pages for each."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
+        _libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def kill_on_hangup(read_end: int, target: int) -> None:
+    """Have the kernel kill `target` (a pid, or minus a group) when a pipe loses its last writer."""
+    fcntl.fcntl(read_end, fcntl.F_SETOWN, target)
+    fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
+def read_only_files() -> dict[int, int]:
+    """The offset of each regular file that this process has open for reading only."""
+    offsets = {}
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # closed meanwhile, like the listing's own
+            read_only = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if read_only and stat.S_ISREG(os.fstat(fd).st_mode):
+                offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
+    return offsets
+
+
+def reopen_file(fd: int, offset: int) -> None:
+    """Give an inherited descriptor an offset of its own."""
+    fresh = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & ~os.O_NOFOLLOW)
+    os.lseek(fresh, offset, os.SEEK_SET)
+    os.dup2(fresh, fd, inheritable=os.get_inheritable(fd))
+    os.close(fresh)
+
+
+def usable_cpus(
+    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int:
+    """The CPUs that this process may use, by its affinity and by every cgroup quota above it."""
+    cpus = len(os.sched_getaffinity(0))
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            with contextlib.suppress(OSError):  # this level has no CPU controller
+                text = " ".join((cgroups / controllers / level / f).read_text() for f in files)
+                quota, period = text.split()
+                if quota not in ("max", "-1"):
+                    cpus = min(cpus, math.ceil(int(quota) / int(period)))
+    return cpus
