@@ -1,0 +1,1 @@
+"""Turning a list of samples into a batch."""

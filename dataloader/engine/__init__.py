@@ -1,0 +1,1 @@
+"""From tasks to batches: scheduling, workers and the executors that run them."""

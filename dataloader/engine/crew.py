@@ -1,0 +1,101 @@
+"""Hiring workers for a pass, and keeping persistent ones between passes."""
+
+import os
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Protocol
+
+from dataloader.engine import lifecycle
+from dataloader.engine.epoch_sync import EpochSync
+from dataloader.engine.inline import InlineExecutor
+from dataloader.engine.messages import Epoch, Executor, Job
+from dataloader.seeding.catalog import FEW
+from dataloader.seeding.search import Survey, survey
+
+MakeExecutor = Callable[[Job, Survey], Executor]
+
+
+class User(Protocol):
+    def give_up_workers(self) -> bool: ...
+    def close(self) -> None: ...
+
+
+class Team:
+    """An executor, and what is known of the job that its workers got."""
+
+    def __init__(self, job: Job, make_executor: MakeExecutor, persistent: bool) -> None:
+        self.job, self.persistent, self.pid = job, persistent, os.getpid()
+        found = Survey()
+        if job.seeded or job.stream:
+            found = survey(job.roots(), shallow=not job.seeded)
+            job.catalog.update(found, scan=job.seeded and job.reseed)
+        many = job.reseed and len(job.catalog.to_reseed()) > FEW
+        self.by_worker = many or job.worker_init_fn is not None or "get_worker_info" in found.names
+        """Whether it matters which worker gets a batch."""
+        self._sync = EpochSync(found.epoch_parts) if persistent else None
+        self._started = False
+        found.seen = {}
+        self.executor = make_executor(job, found) if job.num_workers else InlineExecutor(job, found)
+        self.user: weakref.ref[User] | None = None
+        lifecycle.registry.add(self.executor)
+
+    def brief(self, epoch: Epoch, announce: int | None) -> Epoch:
+        """Add what workers that are already running have missed."""
+        started, self._started = self._started, True
+        return replace(epoch, updates=self._sync.changes(announce)) if started and self._sync else epoch
+
+    def does(self, job: Job) -> bool:
+        same = all(ours is job.roots()[name] for name, ours in self.job.roots().items())
+        options = "num_workers", "threads", "skip_errors", "batch_size", "drop_last"
+        return same and all(getattr(job, name) == getattr(self.job, name) for name in options)
+
+
+class Crew:
+    def __init__(self) -> None:
+        self._kept: Team | None = None
+        self.users: weakref.WeakSet[User] = weakref.WeakSet()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Crew, ()
+
+    def has_workers(self) -> bool:
+        return self._kept is not None and self._kept.pid == os.getpid()
+
+    def hire(self, job: Job, make_executor: MakeExecutor, persistent: bool, user: User) -> Team:
+        team = self._claim(job) if persistent else None
+        if team is None:
+            team = Team(job, make_executor, persistent)
+            if persistent:
+                self._kept = team
+        team.user = weakref.ref(user)
+        return team
+
+    def _claim(self, job: Job) -> Team | None:
+        if (team := self._kept) is None or team.pid != os.getpid():
+            return None
+        user = team.user and team.user()
+        # An abandoned iterator is often still referenced. If not abandoned, it hires again.
+        free = user is None or user.give_up_workers()
+        if free and self._kept is team and team.does(job) and not lifecycle.registry.exiting:
+            return team
+        self._kept = None
+        if free:
+            team.executor.close()
+        return None
+
+    def release(self, team: Team, *, healthy: bool) -> None:
+        team.user = None
+        if team is self._kept and healthy:
+            team.executor.rest()
+            return
+        if team is self._kept:
+            self._kept = None
+        team.executor.close()
+
+    def close(self) -> None:
+        for user in list(self.users):
+            user.close()
+        team, self._kept = self._kept, None
+        if team is not None and team.pid == os.getpid():
+            team.executor.close()

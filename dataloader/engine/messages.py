@@ -1,0 +1,165 @@
+"""What the loader tells its workers, and what they answer."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from dataloader.seeding.catalog import Catalog
+
+
+class Probe(Protocol):
+    """A profiler's agent in a worker."""
+
+    def start(self, worker: int | None) -> None: ...
+    def watch(self, dataset: Any) -> Any:
+        """A stand-in for an indexed dataset, which times each sample."""
+
+    def batch_done(self) -> None: ...
+    def stop(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """What stays the same for the life of a worker."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], object] | None
+    stream: bool
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    num_workers: int
+    threads: int
+    skip_errors: tuple[type[BaseException], ...]
+    seeded: bool
+    """Whether the global generators are re-seeded. Only a loader without workers may not be."""
+    reseed: bool
+    catalog: Catalog
+    probe: Probe | None
+    class_numbers: dict[str, int] = field(default_factory=dict)
+
+    def roots(self) -> dict[str, Any]:
+        """The user's objects, by name."""
+        names = "dataset", "collate_fn", "worker_init_fn"
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Starts a pass over the dataset in one worker."""
+
+    number: int
+    chosen: int | None
+    """What `set_epoch` last said. Unlike `number`, ranks agree on it."""
+    seed: int
+    step: int
+    """Numbers this epoch among those of one `seed`: see `seeds.epoch_step`."""
+    base_seed: int
+    shared_seed: int
+    """The same in all workers and ranks, for the shuffles of a pipe."""
+    rank: int
+    world_size: int
+    shuffle: bool | None
+    updates: bytes | None = None
+    """For a persistent worker: what `set_epoch` has changed in the parent."""
+    position: dict[str, Any] | None = None
+    """Where the worker's stream goes on."""
+
+    def agreed_number(self) -> int:
+        return self.number if self.world_size == 1 else self.chosen or 0
+
+
+class Task(NamedTuple):
+    number: int
+    first: int
+    """The position of its first sample in the epoch."""
+    indices: Any
+    """Whatever the sampler gave, or None for a stream."""
+    packed: bool = False
+    """Set if `indices` is the bytes of an int64 array, which pickle faster than the array."""
+
+    def index_list(self) -> Any:
+        return memoryview(self.indices).cast("q").tolist() if self.packed else self.indices
+
+
+class Status(enum.IntEnum):
+    BATCH = enum.auto()
+    NOTHING = enum.auto()
+    """All its samples were skipped."""
+    END = enum.auto()
+    """The worker's stream has no more."""
+    ERROR = enum.auto()
+    FATAL = enum.auto()
+    """An error after which the epoch cannot go on."""
+
+
+@dataclass
+class Notes:
+    """What a worker seldom has to add to a result."""
+
+    skipped: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    orders: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """For each order that the dataset made on first use, a hash of its items and of their order."""
+
+
+@dataclass(slots=True)
+class Result:
+    number: int
+    status: int
+    value: Any
+    """The batch, or the exception."""
+    samples: int = 0
+    began: float = 0.0
+    fetch: float = 0.0
+    collate: float = 0.0
+    position: dict[str, Any] | None = None
+    """What has changed in the position of the worker's stream."""
+    notes: Notes | None = None
+    transfer: float = 0.0
+    nbytes: int = 0
+    worker: int = 0
+
+
+class Whereabouts(NamedTuple):
+    """What a worker is doing, as far as that can be told from outside."""
+
+    started: bool
+    task: int | None = None
+    offset: int | None = None
+    """Which of the task's samples it is reading."""
+    stack: str = ""
+
+
+class Death(NamedTuple):
+    worker: int
+    cause: str
+    advice: str
+    last_seen: Whereabouts
+    hopeless: bool = False
+    """Set if a replacement would die in the same way."""
+
+
+class Executor(Protocol):
+    """Runs `Worker`s somewhere. Each takes its tasks in order, and answers each exactly once."""
+
+    def begin(self, worker: int, epoch: Epoch) -> None:
+        """Start the worker unless it runs. Tasks from before this call get no answer."""
+
+    def submit(self, worker: int, tasks: list[Task]) -> None: ...
+
+    def collect(self, timeout: float) -> list[Result | Death]:
+        """What has happened, after waiting up to `timeout` seconds for something to."""
+
+    def locate(self, worker: int) -> Whereabouts: ...
+
+    def rest(self) -> None:
+        """Drop all tasks, and keep the workers for another epoch."""
+
+    def dismiss(self) -> None:
+        """Ask the workers to end, without waiting. Safe from any thread."""
+
+    def close(self) -> None:
+        """End the workers and free everything. It may be called again."""

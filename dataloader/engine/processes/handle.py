@@ -1,0 +1,127 @@
+"""The parent's end of one worker process."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from multiprocessing.connection import Connection
+from time import perf_counter
+from typing import Any
+
+import psutil
+
+from dataloader.engine.messages import Epoch, Result, Status, Task
+from dataloader.engine.processes.board import PASS, Board
+from dataloader.engine.processes.channel import Channel
+from dataloader.engine.processes.child import BEGIN, SEGMENT, TASKS
+from shm.leases import Ledger
+from shm.pickling import unpack
+
+_ASK_SECONDS, _TERMINATE_SECONDS = 1.0, 0.4
+
+
+class Handle:
+    process: Any
+
+    def __init__(self, number: int, channel: Channel, lifeline: Connection) -> None:
+        self.number, self.channel = number, channel
+        self.board = Board()
+        self.ledger = Ledger()
+        self._lifeline = lifeline  # the kernel kills the worker when this end closes
+        self._pass = 0
+        self._dismissed: float | None = None
+
+    def begin(self, epoch: Epoch) -> None:
+        self._pass += 1
+        self.board.cells[PASS] = self._pass
+        self.ledger.idle = False
+        self.channel.post((BEGIN, self._pass, epoch))
+
+    def submit(self, tasks: list[Task]) -> None:
+        """Free blocks go along."""
+        self.channel.post((TASKS, self.ledger.returns(), list(map(tuple, tasks))))
+
+    def rest(self) -> None:
+        self._pass += 1
+        self.board.cells[PASS] = self._pass
+        with contextlib.suppress(EOFError):  # the next epoch will find that out
+            while self._drop(self.channel.receive(wait=False)):
+                pass
+        self.ledger.idle = True
+        self.submit([])
+
+    def _drop(self, messages: list[Any]) -> bool:
+        self._read(messages)
+        return bool(messages)
+
+    def receive(self) -> list[Result]:
+        return self._read(self.channel.receive(wait=False))
+
+    def _read(self, messages: list[Any]) -> list[Result]:
+        results = []
+        for message in messages:
+            if message[0] == SEGMENT:
+                self.ledger.attach(self.channel.descriptors[0], message[1])
+                os.close(self.channel.descriptors.popleft())
+            elif message[1] == self._pass:
+                results.append(self._open(Result(*message[3:]), message[2]))
+            else:
+                for place in message[2][1]:  # of an abandoned pass: the lease ends at once
+                    self.ledger.lease(place)
+        return results
+
+    def _open(self, result: Result, packet: Any) -> Result:
+        began = perf_counter()
+        try:
+            result.value = unpack(packet, self.ledger)
+            if result.status >= Status.ERROR:
+                result.value = result.value.rebuild()
+        except Exception as error:
+            error.add_note(f"Raised while unpickling a batch from worker {self.number}.")
+            result.status, result.value = max(result.status, Status.ERROR), error
+        result.nbytes = len(packet[0] or b"")
+        for _, _, size in packet[1]:
+            result.nbytes += size
+        result.worker = self.number
+        result.transfer += perf_counter() - began
+        return result
+
+    def dismiss(self) -> None:
+        if self._dismissed is None:
+            self._dismissed = time.monotonic()
+            self.board.cells[PASS] = -1
+            with contextlib.suppress(OSError):
+                self.channel.socket.shutdown(socket.SHUT_RDWR)  # also wakes a waiting thread
+
+    def join_or_terminate(self) -> None:
+        if not self._ends_within(_ASK_SECONDS):
+            self._signal(signal.SIGTERM)
+
+    def join_or_kill(self) -> int:
+        """Free everything, and return the exit code."""
+        self._ends_within(_ASK_SECONDS + _TERMINATE_SECONDS)
+        self._signal(signal.SIGKILL)  # for the processes that it started, if not for itself
+        self.process.join()
+        code: int | None = self.process.exitcode
+        if code is not None:  # None if the program ignores SIGCHLD, or has reaped it itself
+            self.process.close()
+        for end in (self.channel, self._lifeline, self.board.segment, self.ledger):
+            end.close()
+        return code or 0
+
+    def _ends_within(self, seconds: float) -> bool:
+        """Counted from the dismissal, so all workers share one deadline."""
+        assert self._dismissed is not None
+        self.process.join(max(self._dismissed + seconds - time.monotonic(), 0))
+        return not self.is_alive()
+
+    def is_alive(self) -> bool:
+        return self.process.exitcode is None and psutil.pid_exists(self.process.pid)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+        if self.is_alive():  # it may not have formed its group yet
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)

@@ -1,0 +1,136 @@
+"""Starting worker processes under each start method."""
+
+import contextlib
+import errno
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from multiprocessing import forkserver, resource_tracker
+from typing import Any
+
+from dataloader.bridge import torch_support
+from dataloader.engine import failures, native_threads
+from dataloader.engine.messages import Job
+from dataloader.engine.processes import channel, child
+from dataloader.engine.processes.handle import Handle
+from dataloader.errors import WorkerError
+from dataloader.seeding.search import Survey
+from dataloader.streams import ManagedStream
+from shm import Storage, system
+from shm.parcel import Packed, Parcel
+from shm.pickling import number_classes
+
+_SHORTAGES = {
+    errno.EMFILE: "descriptors (see `ulimit -n`)",
+    errno.ENFILE: "descriptors",
+    errno.ENOMEM: "memory",
+    errno.ENOSPC: "shared memory",
+    errno.EAGAIN: "processes or memory (see `ulimit -u`)",
+}
+
+
+class Launcher:
+    def __init__(self, job: Job, found: Survey, context: Any) -> None:
+        self._job, self._found, self._context = job, found, context
+        self.method: str = context.get_start_method()
+        job.class_numbers.update(number_classes(found.classes))
+        with explain_shortage():
+            Storage.share_with_workers(found.storages)
+        torch = torch_support()
+        self._parcel = Parcel(found.storages, torch.DATASET_REDUCERS if torch else {})
+
+    def start(self, number: int, handles: dict[int, Handle]) -> None:
+        """Start a worker and enter it in `handles`, as one step that Ctrl-C cannot split."""
+        with explain_shortage(), contextlib.ExitStack() as theirs, contextlib.ExitStack() as undo:
+            payload = self._payload()
+            with _starting():
+                our_end, end = socket.socketpair()
+                theirs.enter_context(end)
+                undo.enter_context(our_end)
+                read_end, lifeline = multiprocessing.Pipe(duplex=False)
+                theirs.enter_context(read_end)
+                undo.enter_context(lifeline)
+                channel.private.add(lifeline)
+                handle = Handle(number, channel.Channel(our_end), lifeline)
+                undo.callback(handle.board.segment.close)
+                args = payload, number, end, read_end, handle.board
+                name = f"dataloader-worker-{number}"
+                handle.process = self._context.Process(target=child.main, args=args, name=name)
+                handle.process.start()
+                # Else multiprocessing would wait for it at exit, and in forked children too.
+                multiprocessing.process._children.discard(handle.process)  # type: ignore[attr-defined]
+                handles[number] = handle
+                undo.pop_all()
+                with contextlib.suppress(ProcessLookupError):
+                    system.kill_on_hangup(read_end.fileno(), handle.process.pid)
+                theirs.close()
+
+    def _payload(self) -> object:
+        job = self._job
+        if self.method != "fork":
+            # These helpers outlive the call, so they must not start with SIGINT blocked.
+            resource_tracker.ensure_running()
+            if self.method == "forkserver":
+                forkserver.ensure_running()
+            return _Shipment(job, self._parcel)
+        # A hand-written stream may rely on the offset that its workers share.
+        shares_files = job.stream and not isinstance(job.dataset, ManagedStream)
+        offsets = {} if shares_files else system.read_only_files()
+        return child.Inheritance(job, self._found, native_threads.find_libraries(), offsets)
+
+
+class _Shipment:
+    """Pickles the job while `Process.start` pickles this, and arrives as a `Packed`."""
+
+    def __init__(self, job: Job, parcel: Parcel) -> None:
+        self._job, self._parcel = job, parcel
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            self._packed = self._parcel.dump(self._job)  # kept open until the process has started
+        except OSError:
+            raise
+        except Exception as error:
+            raise failures.explain_pickling(error, self._job.roots(), self._parcel.dump) from error
+        return Packed, tuple(self._packed)
+
+
+_lock = threading.Lock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+@contextlib.contextmanager
+def _starting() -> Iterator[None]:
+    """One start at a time, or a worker forked by another thread would inherit this one's ends."""
+    current = multiprocessing.current_process()
+    with _lock:
+        # A daemon may have no children lest they be orphaned, which the lifeline rules out.
+        daemon, current.daemon = current.daemon, False
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            yield
+        finally:
+            current.daemon = daemon
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextlib.contextmanager
+def explain_shortage() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError) as error:
+        if (lack := _SHORTAGES.get(getattr(error, "errno", errno.ENOMEM))) is None:
+            raise
+        raise WorkerError(
+            f"cannot start the workers: out of {lack}. Raise the limit, or lower num_workers."
+        ) from error

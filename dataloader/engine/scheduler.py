@@ -1,0 +1,141 @@
+"""Who gets which task, and which result is next. It does no I/O."""
+
+import itertools
+from collections.abc import Iterator
+
+from dataloader.engine.messages import Result, Status, Task
+
+BUDGET = 128 << 20
+"""How many bytes of batches the loader reads ahead when it is free to choose."""
+
+_QUEUED_SECONDS = 0.008  # the work that waits at each worker: enough to bridge the parent's naps
+_MOST_QUEUED = 64
+_END = int(Status.END)
+
+
+class Scheduler:
+    """Keeps `depth` batches per worker under way, or with `adaptive` as many as pay off.
+
+    Tasks go to the least loaded worker, or with `rotate` to worker `number % workers`.
+    """
+
+    def __init__(
+        self,
+        tasks: Iterator[Task],
+        workers: int,
+        depth: int,
+        *,
+        adaptive: bool,
+        in_order: bool,
+        rotate: bool,
+    ) -> None:
+        self._tasks: Iterator[Task] | None = tasks
+        self._adaptive, self._in_order, self._rotate = adaptive, in_order, rotate
+        self._least = self._window = depth * workers
+        self._per_worker = depth
+        self._seconds = self._bytes = 0.0
+        self.queues: list[dict[int, Task]] = [{} for _ in range(workers)]
+        """The tasks that each worker has yet to answer, oldest first."""
+        self._active = list(range(workers))
+        self._undelivered: dict[int, Task] = {}
+        self._ready: dict[int, Result] = {}
+
+    @property
+    def all_answered(self) -> bool:
+        return self._tasks is None and len(self._ready) == len(self._undelivered)
+
+    @property
+    def done(self) -> bool:
+        return self._tasks is None and not self._undelivered
+
+    @property
+    def seconds_per_batch(self) -> float:
+        return self._seconds
+
+    def assign(self) -> dict[int, list[Task]]:
+        """New tasks for each worker. Cheap ones come several at a time, to save messages."""
+        dealt: dict[int, list[Task]] = {}
+        room, half = self._window - len(self._undelivered), self._per_worker // 2
+        if self._tasks is None or room < (half if self._adaptive else 1):
+            return dealt
+        loads = [len(self.queues[worker]) for worker in self._active]
+        if self._adaptive and min(loads) > half and not self._rotate:
+            return dealt
+        while room and (self._rotate or min(loads) < self._per_worker):
+            if (task := self._next_task()) is None:
+                break
+            if self._rotate:
+                if (worker := task.number % len(self.queues)) not in self._active:
+                    continue
+            else:
+                least = loads.index(min(loads))
+                loads[least] += 1
+                worker = self._active[least]
+            self._undelivered[task.number] = self.queues[worker][task.number] = task
+            dealt.setdefault(worker, []).append(task)
+            room -= 1
+        return dealt
+
+    def _next_task(self) -> Task | None:
+        assert self._tasks is not None
+        try:
+            return next(self._tasks)
+        except StopIteration:
+            pass
+        except Exception as error:  # the sampler's: it comes after the batches before it
+            self._undelivered[-1] = Task(-1, 0, None)
+            self._ready[-1] = Result(-1, Status.FATAL, error)
+        self._tasks = None
+        return None
+
+    def finish(self, result: Result) -> None:
+        del self.queues[result.worker][result.number]
+        self._ready[result.number] = result
+        if result.status == _END and result.worker in self._active:
+            self._active.remove(result.worker)
+            if not self._active:
+                self._tasks = None
+        elif self._adaptive:
+            self._adapt(result)
+
+    def _adapt(self, result: Result) -> None:
+        seconds = result.fetch + result.collate + result.transfer
+        self._seconds = (self._seconds + seconds) / 2 if self._seconds else seconds
+        self._bytes = max(self._bytes * 0.9, result.nbytes, 1)
+        workers = len(self.queues)
+        affordable = int(BUDGET / self._bytes)
+        self._window = max(min(affordable, 2 * _MOST_QUEUED * workers), self._least)
+        queued = int(_QUEUED_SECONDS / (self._seconds + 1e-9))
+        self._per_worker = max(min(queued, _MOST_QUEUED, self._window // workers), 2)
+        # Far enough ahead to ride out a straggler, and no further: an early break wastes it all.
+        self._window = min(self._window, workers * max(2 * self._per_worker, 16))
+
+    def pop(self) -> Result | None:
+        """The next result to deliver, if it is there."""
+        for number in self._undelivered if self._in_order else self._ready:
+            if number < 0 and not self._in_order and len(self._undelivered) > 1:
+                continue
+            if (result := self._ready.pop(number, None)) is not None:
+                del self._undelivered[number]
+            return result
+        return None
+
+    def upcoming(self, count: int) -> list[Result]:
+        """Those of the next `count` results that are there."""
+        numbers = itertools.islice(self._undelivered if self._in_order else self._ready, count)
+        return [self._ready[number] for number in numbers if number in self._ready]
+
+    def awaited(self) -> int:
+        """The worker that has the oldest unanswered task."""
+        return min((next(iter(queue)), w) for w, queue in enumerate(self.queues) if queue)[1]
+
+    def clear(self) -> None:
+        """Let go of the batches that were read ahead."""
+        self._ready.clear()
+
+    def take_back(self, worker: int) -> None:
+        """Count a worker's undelivered results as unanswered again."""
+        numbers = [n for n, result in self._ready.items() if result.worker == worker and n >= 0]
+        for number in numbers:
+            del self._ready[number]
+        self.queues[worker] = {n: self._undelivered[n] for n in numbers} | self.queues[worker]

@@ -1,0 +1,43 @@
+"""The loader's own exceptions and warnings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class CollateError(ValueError, RuntimeError):
+    """Samples that do not fit into one batch. It is a `RuntimeError` too, as under torch."""
+
+    def __init__(self, first: str, position: int, other: str, advice: str) -> None:
+        super().__init__(first, position, other, advice)
+        self.field: list[Any] = []
+        self.samples: Sequence[Any] = range(position + 1)
+        """How to call each sample of the batch: by its index where that is known."""
+
+    def __str__(self) -> str:
+        first, position, other, advice = self.args
+        return (
+            f"cannot stack {name_field(self.field)}: sample {self.samples[0]!r} has {first}, "
+            f"sample {self.samples[position]!r} has {other}.\n{advice}"
+        )
+
+
+def name_field(path: Sequence[Any]) -> str:
+    if not path:
+        return "the samples"
+    return f"field {path[0]!r}" + "".join(f"[{key!r}]" for key in path[1:])
+
+
+class WorkerError(RuntimeError):
+    """A worker could not start, or died and could not be replaced."""
+
+
+class WorkerTimeoutError(RuntimeError, TimeoutError):
+    """No batch came within `timeout`. The message shows what the worker is doing."""
+
+
+class WorkerRestartWarning(RuntimeWarning):
+    """A worker died and was replaced. Its batches are loaded again."""
+
+
+class CheckpointError(ValueError):
+    """A saved state does not fit this loader."""

@@ -1,0 +1,55 @@
+"""What `iter(loader)` returns."""
+
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
+from typing import Any, Self
+
+from dataloader.engine.epoch import Pass
+from dataloader.stats import Counters
+
+
+class Batches(Iterator[Any]):
+    """The batches of the first of `passes` that has any.
+
+    There are two when a run resumes, since the saved epoch may turn out to have been complete.
+    """
+
+    def __init__(
+        self, passes: Sequence[Callable[[], Pass]], counters: Counters, length: Callable[[], int], lazy: bool
+    ) -> None:
+        self._passes, self._counters, self._length = passes, counters, length
+        self._clock = perf_counter()
+        counters.epochs += 1
+        self._pass: Pass | None = None
+        if not lazy:
+            self._pass, self._passes = passes[0](), passes[1:]
+        self._account(self._clock)
+
+    def _account(self, asked: float) -> float:
+        now, counters = perf_counter(), self._counters
+        counters.waited += now - asked
+        counters.elapsed += now - self._clock
+        self._clock = now
+        return now
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        asked = perf_counter()
+        others, self._passes = self._passes, ()  # a batch or an error settles which pass it is
+        while (result := self._pass and self._pass.next(asked)) is None:
+            if not others:
+                if self._pass:
+                    self._account(asked)
+                self._pass = None
+                raise StopIteration
+            self._pass, others = others[0](), others[1:]
+        self._counters.add_batch(result, asked, self._account(asked))
+        return result.value
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("an iterator cannot be pickled: save loader.state_dict() instead")

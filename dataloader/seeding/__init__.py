@@ -1,0 +1,1 @@
+"""Finding random generators, and giving each batch random numbers of its own."""

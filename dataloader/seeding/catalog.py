@@ -1,0 +1,83 @@
+"""The generators that a loader's dataset holds, each with the state that it was first seen in."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from dataloader.seeding.generators import Handle, global_handles, handle_of, is_kept
+from dataloader.seeding.search import Sighting, Survey, scan_heap
+
+logger = logging.getLogger("dataloader")
+
+FEW = 64
+"""Up to this many generators are re-seeded before each batch; more, once per worker and epoch."""
+
+
+@dataclass
+class Held:
+    handle: Handle
+    path: str
+    """Empty for a stray: one that only the heap scan found."""
+    origin: str
+    """A hash of its first state. Seeds depend on it, so the user's seed matters and twins stay."""
+    kept: bool = False
+    of_library: bool = False
+
+
+def held_in(sightings: list[Sighting], origin: bool = True) -> list[Held]:
+    """One entry for each stream of numbers, under a path of its own, without the global ones."""
+    found: dict[int, Held] = {}
+    paths: Counter[str] = Counter()
+    for path, generator, of_library in sightings:
+        if (handle := handle_of(generator)) and handle.on_cpu and id(handle.core) not in found:
+            paths[path] += 1
+            unique = f"{path}#{paths[path]}" if path and paths[path] > 1 else path
+            first = handle.fingerprint() if origin else ""
+            found[id(handle.core)] = Held(handle, unique, first, is_kept(handle), of_library)
+    for handle in global_handles().values():
+        found.pop(id(handle.core), None)
+    return list(found.values())
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.held: list[Held] = []
+        self._strays: list[Any] | None = None
+        self._saved_origins: dict[str, str] = {}
+        self._saved_keeps: set[str] = set()
+        self.origins: dict[str, str] = {}
+        """By path, for checkpoints."""
+
+    def update(self, found: Survey, *, scan: bool) -> None:
+        """Take stock anew. The heap is scanned only once."""
+        if scan and self._strays is None:
+            self._strays = scan_heap()
+        known = {id(held.handle.core): held for held in self.held}
+        strays = [Sighting("", generator, False) for generator in self._strays or ()]
+        self.held = held_in(found.generators + strays)
+        for held in self.held:
+            # A path can change on the way to another process, but then the state has not.
+            name = held.path if held.path in self._saved_origins else held.origin
+            held.kept |= name in self._saved_keeps
+            if before := known.get(id(held.handle.core)):
+                held.origin, held.kept = before.origin, held.kept or before.kept
+            held.origin = self._saved_origins.get(held.path, held.origin)
+        self._saved_origins, self._saved_keeps = {}, set()
+        named = [held for held in self.to_reseed() if held.path]
+        self.origins = {held.path: held.origin for held in named} if len(named) <= FEW else {}
+        if scan and (fresh := [held.path for held in named if id(held.handle.core) not in known]):
+            logger.info("re-seeding %d held generators: %s", len(fresh), ", ".join(fresh[:FEW]))
+
+    def to_reseed(self) -> list[Held]:
+        return [held for held in self.held if not held.kept and not held.of_library]
+
+    def load(self, origins: dict[str, str]) -> None:
+        self.origins = self._saved_origins = dict(origins)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process has other objects, and takes stock of them by itself."""
+        origins = {held.path: held.origin for held in self.held if held.path} | self.origins
+        kept = [held for held in self.held if held.kept]
+        keeps = {name for held in kept for name in (held.path, held.handle.fingerprint())}
+        return Catalog, (), {"_saved_origins": origins, "_saved_keeps": keeps, "origins": self.origins}

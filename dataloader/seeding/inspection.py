@@ -1,0 +1,72 @@
+"""Looking into objects without running their code: no properties, hooks, hashes or comparisons."""
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+_mro = type.__dict__["__mro__"].__get__
+_namespace = type.__dict__["__dict__"].__get__
+
+
+def bases(cls: type) -> tuple[type, ...]:
+    return _mro(cls)  # type: ignore[no-any-return]
+
+
+def namespace(cls: type) -> Mapping[str, Any]:
+    return _namespace(cls)  # type: ignore[no-any-return]
+
+
+def class_name(cls: type) -> str:
+    """The dotted name, which is the same in a spawned process."""
+    return type.__repr__(cls)[len("<class '") : -2].replace("__mp_main__", "__main__")
+
+
+def defines(cls: type, name: str) -> bool:
+    return any(name in namespace(base) for base in bases(cls))
+
+
+def fields_of(cls: type) -> list[tuple[str, Any]]:
+    """The descriptors of the instance dict and of the slots."""
+    return [
+        (name, descriptor)
+        for base in bases(cls)
+        for name, descriptor in namespace(base).items()
+        if type(descriptor) is types.MemberDescriptorType
+        or (name == "__dict__" and type(descriptor) is types.GetSetDescriptorType)
+    ]
+
+
+def attributes(obj: object, fields: list[tuple[str, Any]] | None = None) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, descriptor in fields_of(type(obj)) if fields is None else fields:
+        with contextlib.suppress(Exception):  # an empty slot
+            value = descriptor.__get__(obj)
+            found.update(dict.items(value) if name == "__dict__" else [(name, value)])
+    return found
+
+
+@functools.lru_cache(maxsize=8192)
+def names_in(code: types.CodeType) -> tuple[str, ...]:
+    """The globals and attributes that a function names, its inner functions included."""
+    inner = [names_in(const) for const in code.co_consts if type(const) is types.CodeType]
+    return tuple(dict.fromkeys([*code.co_names, *(name for names in inner for name in names)]))
+
+
+_PLAIN_CODE = (sys.stdlib_module_names | {"numpy", "torch", "shm", "dataloader"}) - {"test"}
+_BOOKKEEPERS = ("tempfile.", "sympy.", "datasets.", "webdataset.", "torch.utils.data.datapipes.")
+
+
+def is_plain_code(dotted_name: str) -> bool:
+    """Whether code is known to use only the global generators, so that it needs no search."""
+    return "." not in dotted_name or dotted_name.partition(".")[0] in _PLAIN_CODE
+
+
+def keeps_own_generators(dotted_name: str) -> bool:
+    """Whether generators here serve a library's bookkeeping or sharding, not augmentation."""
+    if not dotted_name.startswith(_BOOKKEEPERS):
+        return False
+    # Many projects have a module of their own by this name.
+    return not dotted_name.startswith("datasets.") or "datasets.iterable_dataset" in sys.modules

@@ -1,0 +1,146 @@
+"""Reading a stream in one worker, and finding its place again."""
+
+import contextlib
+import itertools
+import logging
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from dataloader.bridge import torch_support
+from dataloader.datasets import IterableDataset, T_co
+from dataloader.engine.messages import Epoch, Job
+from dataloader.seeding.search import Survey
+
+logger = logging.getLogger("dataloader")
+
+_SPLITTING_LIBRARIES = ("datasets.iterable_dataset.", "webdataset.", "torch.utils.data.datapipes.")
+_HF_SHUFFLE = "datasets.iterable_dataset.BufferShuffledExamplesIterable"
+
+
+def splits_itself(found: Survey) -> bool:
+    """Whether a stream's code shows that it picks its own part for each worker."""
+    from_library = any(name.startswith(_SPLITTING_LIBRARIES) for name in found.instantiated)
+    return from_library or "get_worker_info" in found.names
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and when a managed stream runs."""
+
+    job: Job
+    epoch: Epoch
+    worker: int
+    skip: Callable[[str], None]
+    advise: Callable[[str], None]
+
+
+class Cursor(Protocol):
+    items: Iterator[Any]
+
+    def changes(self) -> Any:
+        """What has changed in its state since the last call, for `ManagedStream.merge`."""
+
+
+class ManagedStream(IterableDataset[T_co]):
+    """A stream that the loader can split, shuffle and resume: see `dataloader.pipes`."""
+
+    def open_in_loader(self, setting: Setting, state: Any) -> Cursor:
+        raise NotImplementedError
+
+    def announce_pass(self) -> None:
+        """Called in the parent, which sees every epoch even where workers do not."""
+
+    def self_splitting_parts(self) -> list[Any]:
+        raise NotImplementedError
+
+    def survives_a_crash(self) -> bool:
+        raise NotImplementedError
+
+
+def own_state(*owners: Any) -> bytes | None:
+    """A snapshot of `state_dict()` of each owner that has one, or None if there is none to have."""
+    with contextlib.suppress(Exception):  # a state that cannot be taken is replayed instead
+        states = [owner.state_dict() if is_stateful(owner) else None for owner in owners]
+        if any(state is not None for state in states):
+            return pickle.dumps(states, pickle.HIGHEST_PROTOCOL)
+    return None
+
+
+def is_stateful(owner: object) -> bool:
+    return hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
+
+
+def replay(skip_one: Callable[[], object], count: int, what: str) -> None:
+    """Call `skip_one` `count` times, with progress in the log."""
+    logger.info("resuming: replaying %d batches of %s", count, what)
+    logged = time.monotonic()
+    for done in range(count):
+        skip_one()
+        if time.monotonic() - logged > 10:
+            logged = time.monotonic()
+            logger.warning("resuming: replayed %d of %d batches of %s", done + 1, count, what)
+
+
+class StreamReader:
+    """One epoch of one worker's stream, in lists of samples."""
+
+    def __init__(self, setting: Setting, found: Survey, saved: dict[str, Any]) -> None:
+        job = setting.job
+        self._dataset, self._size = job.dataset, job.batch_size or 1
+        self._drop_last = job.drop_last
+        self.batches: int = saved.get("batches", 0)
+        self.to_replay = 0
+        self.ended = False
+        self._cursor: Cursor | None = None
+        self._owners: tuple[Any, ...] = ()
+        if isinstance(self._dataset, ManagedStream):
+            self._cursor = self._dataset.open_in_loader(setting, saved.get("pipe"))
+            self._items = self._cursor.items
+            return
+        if torch := torch_support():
+            torch.seed_datapipe(self._dataset, setting.epoch, in_caller=not job.num_workers)
+        states = saved.get("state") and pickle.loads(saved["state"])
+        if states and states[0] is not None:
+            self._load(states[0])
+        self._items = iter(self._dataset)
+        if states and states[1] is not None:
+            self._items.load_state_dict(states[1])  # type: ignore[attr-defined]
+        if not states:
+            self.to_replay, self.batches = self.batches, 0
+        # Hugging Face leaves the shuffle buffer out of its state.
+        if _HF_SHUFFLE not in found.instantiated:
+            owners = self._dataset, None if self._items is self._dataset else self._items
+            self._owners = owners if any(map(is_stateful, owners)) else ()
+
+    def _load(self, state: Any) -> None:
+        if hasattr(self._dataset, "_starting_state_dict") and state["epoch"] != self._dataset.epoch:
+            raise ValueError(  # Hugging Face would ignore the state and start over
+                f"the stream was saved in epoch {state['epoch']}, but is in epoch "
+                f"{self._dataset.epoch}. Call set_epoch({state['epoch']}) before resuming."
+            )
+        self._dataset.load_state_dict(state)
+
+    def close(self) -> None:
+        if getattr(self._dataset, "_starting_state_dict", None):
+            self._dataset.load_state_dict(None)  # Hugging Face would apply it in every epoch
+
+    def read(self) -> list[Any]:
+        """The next batch's samples: none at the end."""
+        samples = [] if self.ended else list(itertools.islice(self._items, self._size))
+        if len(samples) < self._size:
+            self.ended = True
+            if self._drop_last:
+                return []
+        self.batches += bool(samples)
+        return samples
+
+    def position(self) -> dict[str, Any]:
+        position: dict[str, Any] = {"batches": self.batches, "ended": self.ended}
+        if self._cursor:
+            position["pipe"] = self._cursor.changes()
+        elif self._owners:
+            position["state"] = own_state(*self._owners)
+        return position

@@ -1,0 +1,136 @@
+"""Collation with torch's results. Common leaves take a short cut; the rest go to torch's rules."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data._utils import collate as stock
+
+from dataloader.collate.leaves import split_array, stack_arrays
+from dataloader.collate.walker import Collator, Column, Rule, Wrap, check_shapes
+from dataloader.torch.tensors import split_tensor
+from shm import Tensor, arena
+
+_dtype = operator.attrgetter("dtype")
+_RULES = stock.default_collate_fn_map
+
+
+def stack_tensors(column: Column, *, collate_fn_map: Any = None) -> Any:
+    first = column[0]
+    if first.layout is not torch.strided or first.is_nested:
+        return stock.collate_tensor_fn(column)
+    try:
+        if first.nbytes * len(column) < arena.LARGE or (parts := split_tensor(first)) is None:
+            return torch.stack(column)
+        if len({(type(t), t.dtype, t.shape, t.requires_grad) for t in column}) > 1:
+            return torch.stack(column)
+        array, wrap = parts
+        return torch.stack(column, out=wrap(arena.empty((len(column), *array.shape), array.dtype)))
+    except (RuntimeError, TypeError, AttributeError):
+        check_shapes(column)
+        raise
+
+
+def _stack_arrays(column: Column, *, collate_fn_map: Any = None) -> Any:
+    rules = _RULES if collate_fn_map is None else collate_fn_map
+    if _is_stock(rules.get(torch.Tensor)) and split_array(column[0]) is not None:
+        try:
+            if len(set(map(_dtype, column))) == 1:  # torch promotes by rules of its own
+                return torch.from_numpy(stack_arrays(column))
+        except AttributeError:
+            pass
+    check_shapes(column)
+    return stock.collate_numpy_array_fn(column, collate_fn_map=rules)
+
+
+def _numbers_rule(rule: Any, dtypes: set[np.dtype[Any]] | None) -> Callable[..., Any]:
+    """A short cut for where NumPy arrives at one of `dtypes`, or where the types are all one."""
+
+    def stack(column: Column, *, collate_fn_map: Any = None) -> Any:
+        try:
+            array = np.array(column)
+        except (ValueError, RuntimeError):
+            check_shapes(column)
+            return rule(column)
+        plain = array.dtype in dtypes if dtypes else len(set(map(type, column))) == 1
+        return torch.from_numpy(array) if plain and array.dtype.kind in "biuf" else rule(column)
+
+    return stack
+
+
+_SHORT_CUTS = {
+    stock.collate_tensor_fn: stack_tensors,
+    stock.collate_numpy_array_fn: _stack_arrays,
+    stock.collate_numpy_scalar_fn: _numbers_rule(stock.collate_numpy_scalar_fn, None),
+    stock.collate_float_fn: _numbers_rule(stock.collate_float_fn, {np.dtype(float)}),
+    stock.collate_int_fn: _numbers_rule(stock.collate_int_fn, {np.dtype(np.int64), np.dtype(bool)}),
+}
+
+
+def _short_cut(rule: Any) -> Any:
+    return next((fast for slow, fast in _SHORT_CUTS.items() if rule is slow or rule is fast), None)
+
+
+def _is_stock(rule: Any) -> bool:
+    return rule is stack_tensors or rule is stock.collate_tensor_fn
+
+
+def install_short_cuts() -> None:
+    """In a worker: speed up torch's `default_collate` too, for users' functions that call it."""
+    _RULES.update({kind: fast for kind, rule in _RULES.items() if (fast := _short_cut(rule))})
+
+
+def _entry(kind: type) -> Any:
+    matches = (rule for base, rule in _RULES.items() if issubclass(kind, base))
+    return _RULES[kind] if kind in _RULES else next(matches, None)
+
+
+class TorchCollator(Collator):
+    tuple_type = list
+    ignores_extra_keys = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen_rules: dict[Any, Any] = {}
+        self._customised = False
+
+    def refresh(self) -> None:
+        if self._seen_rules != _RULES:
+            self._seen_rules = dict(_RULES)
+            self.forget_rules()
+            kinds = torch.Tensor, np.ndarray, np.memmap, *set(np.sctypeDict.values())
+            numeric = [kind for kind in kinds if not issubclass(kind, np.flexible | np.datetime64)]
+            self._customised = not all(_short_cut(_entry(kind)) for kind in numeric)
+
+    def leaf_rule(self, kind: type) -> Rule | None:
+        if (entry := _entry(kind)) is not None:
+            return _short_cut(entry) or functools.partial(entry, collate_fn_map=_RULES)
+        if issubclass(kind, Tensor):
+            return lambda column: self.column([tensor.peek() for tensor in column])
+        return None
+
+    def convert_leaf(self, leaf: Any) -> Any:
+        return torch.from_numpy(leaf.numpy()) if type(leaf) is Tensor else stock.default_convert(leaf)
+
+    def split(self, leaf: Any) -> tuple[NDArray[Any], Wrap] | None:
+        if self._customised:
+            return None
+        array = split_array(leaf)
+        return split_tensor(leaf) if array is None else (array, torch.from_numpy)
+
+
+COLLATOR = TorchCollator()
+
+
+def default_collate(batch: Column) -> Any:
+    """What torch's `default_collate` returns, entries in its `default_collate_fn_map` included."""
+    return COLLATOR(batch)
+
+
+def default_convert(data: Any) -> Any:
+    """What torch's `default_convert` returns: NumPy arrays and scalars become tensors."""
+    return COLLATOR.convert(data)

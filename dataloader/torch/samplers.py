@@ -1,0 +1,102 @@
+"""torch's stock samplers as arrays, with the very draws that they would make."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from dataloader import orders, samplers
+from dataloader.orders import Order, Share
+from dataloader.torch.generators import draw
+
+_MULTINOMIAL_LIMIT = 1 << 24
+_EAGER_LIMIT = 1 << 26  # beyond it, `num_samples` means "for ever"
+
+
+class WeightedRandomSampler(data.WeightedRandomSampler):
+    """torch's sampler and its draws, but it also takes more than 2**24 weights."""
+
+    def __iter__(self) -> Iterator[int]:
+        yield from order(self, None)
+
+
+def _is(sampler: Any, *kinds: type) -> bool:
+    return any(getattr(type(sampler), "__iter__", None) is kind.__iter__ for kind in kinds)  # type: ignore[attr-defined]
+
+
+def is_stock_sampler(sampler: Any) -> bool:
+    if hasattr(sampler, "state_dict"):
+        return False
+    if _is(sampler, data.RandomSampler):
+        if not sampler.replacement and sampler.num_samples <= len(sampler.data_source):
+            return True
+        # It draws as it goes, which shows in a generator of the user's after an early break.
+        return sampler.generator is None and sampler.num_samples <= _EAGER_LIMIT
+    if _is(sampler, data.SubsetRandomSampler):
+        return len(sampler.indices) > 0 and isinstance(sampler.indices[0], int | np.integer)
+    weighted = data.WeightedRandomSampler, WeightedRandomSampler
+    return _is(sampler, data.SequentialSampler, *weighted) or share_of(sampler) is not None
+
+
+def share_of(sampler: Any) -> Share | None:
+    if not _is(sampler, data.DistributedSampler) or hasattr(sampler, "state_dict"):
+        return None
+    share = Share(sampler.rank, sampler.num_replicas, sampler.drop_last, pad=True)
+    return share if share.count(len(sampler.dataset)) == sampler.num_samples else None
+
+
+def whole_order(sampler: Any) -> Order:
+    if not sampler.shuffle:
+        return Order.sequential(len(sampler.dataset))
+    generator = torch.Generator().manual_seed(sampler.seed + sampler.epoch)
+    return _permutation(len(sampler.dataset), generator)
+
+
+def order(sampler: Any, seed: int | None) -> Order:
+    """With the loader's `seed`, a sampler that has no generator leaves the global one alone."""
+    if _is(sampler, data.SequentialSampler):
+        return Order.sequential(len(sampler.data_source))
+    generator = sampler.generator
+    seed = seed if generator is None else None
+    if _is(sampler, data.SubsetRandomSampler):
+        size = len(sampler.indices)
+        shuffled = _permutation(size, generator) if seed is None else orders.permutation(size, seed)
+        return shuffled.then(np.asarray(sampler.indices).__getitem__)
+    if _is(sampler, data.RandomSampler):
+        if seed is None:
+            return _random_order(sampler)
+        ours = samplers.RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples)
+        return ours.order(seed)
+    weights, count, replacement = sampler.weights, sampler.num_samples, sampler.replacement
+    if seed is None and len(weights) <= _MULTINOMIAL_LIMIT:
+        return _of(torch.multinomial(weights, count, replacement, generator=generator))
+    weighted = samplers.WeightedRandomSampler(weights.cpu(), count, replacement)
+    return weighted.order(draw(generator) if seed is None else seed)
+
+
+def _random_order(sampler: Any) -> Order:
+    size, count, generator = len(sampler.data_source), sampler.num_samples, sampler.generator
+    if generator is None:
+        generator = torch.Generator().manual_seed(draw())
+    if sampler.replacement:
+        return _of(torch.randint(size, (count,), generator=generator, device=generator.device))
+    if count > size:
+        laps = [torch.randperm(size, generator=generator) for _ in range(-(-count // size))]
+        return _of(torch.cat(laps)[:count])
+    shuffled = replace(_permutation(size, generator), length=count)
+    if count < size or sampler.generator is None:
+        return shuffled
+    # torch draws one more permutation, of which it uses nothing.
+    return replace(shuffled, on_exhausted=lambda: _permutation(size, generator))
+
+
+def _permutation(size: int, generator: Any) -> Order:
+    device = "cpu" if generator is None else generator.device
+    return _of(torch.randperm(size, generator=generator, device=device))
+
+
+def _of(indices: Any) -> Order:
+    return Order.of(indices.cpu().numpy())

@@ -1,0 +1,109 @@
+"""torch tensors as NumPy arrays and back, which is how they reach shared memory."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.multiprocessing import reductions
+
+from dataloader.collate.walker import Wrap
+from dataloader.worker_info import get_worker_info
+from shm.pickling import Reduced, Reducers
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
+_NUMPY_LACKS = {torch.bfloat16} | {
+    dtype for name, dtype in vars(torch).items() if name.startswith("float8_")
+}
+
+
+def split_tensor(leaf: Any) -> tuple[NDArray[Any], Wrap] | None:
+    """The values of a plain, dense CPU tensor, and what makes a tensor of such an array."""
+    if type(leaf) is not torch.Tensor or not leaf.is_cpu or leaf.requires_grad:
+        return None
+    try:
+        if (dtype := leaf.dtype) not in _NUMPY_LACKS:
+            return _to_numpy(leaf), torch.from_numpy
+        raw = _to_numpy(leaf.view(_INTEGERS[dtype.itemsize]))
+    except (TypeError, RuntimeError, BufferError):  # sparse, nested, quantised, conjugate...
+        return None
+    return raw.view(f"V{dtype.itemsize}"), functools.partial(_from_raw, dtype)
+
+
+def _to_numpy(tensor: Any) -> NDArray[Any]:
+    # numpy() is faster, but it bars the storage from growing, so not for the caller's own tensors.
+    if get_worker_info() or tensor.is_neg():
+        return tensor.numpy()  # type: ignore[no-any-return]
+    return np.from_dlpack(tensor)
+
+
+def _from_raw(dtype: Any, array: NDArray[Any]) -> Any:
+    return torch.from_numpy(array.view(np.uint8 if dtype.itemsize == 1 else np.int16)).view(dtype)
+
+
+def rebuild(array: NDArray[Any], wrap: Wrap = torch.from_numpy) -> Any:
+    tensor = wrap(array)
+    # share_memory_() and queues swap a storage's memory. Earlier NumPy aliases still hold the
+    # storage object, so that is what has to keep the lease.
+    tensor.untyped_storage().lease = array
+    return tensor
+
+
+def _reduce_batch_tensor(tensor: Any) -> Reduced:
+    if not tensor.is_cpu:
+        return reductions.reduce_tensor(tensor)  # type: ignore[no-any-return]
+    if (parts := split_tensor(tensor)) and not tensor.__dict__:
+        return rebuild, parts[:1] if parts[1] is torch.from_numpy else parts
+    dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+    if dense and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes:
+        # torch would send the whole storage, which may be the dataset's.
+        view, tensor = tensor, tensor.detach().clone().as_subclass(type(tensor))
+        tensor.requires_grad_(view.requires_grad).__dict__.update(view.__dict__)
+    return tensor.__reduce_ex__(5)  # type: ignore[no-any-return]
+
+
+def _reduce_dataset_tensor(tensor: Any) -> Reduced:
+    # torch's own reducer would move the storage, and leave the user's NumPy aliases dangling.
+    return reductions.reduce_tensor(tensor) if tensor.is_cuda else tensor.__reduce_ex__(5)  # type: ignore[no-any-return]
+
+
+def _reduce_storage(storage: Any) -> Reduced:
+    return _rebuild_storage, (np.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage)),)
+
+
+def _reduce_dataset_storage(storage: Any) -> Reduced:
+    return reductions.reduce_storage(storage) if storage.is_shared() else _reduce_storage(storage)
+
+
+def _rebuild_storage(array: NDArray[Any]) -> Any:
+    return rebuild(array if array.flags.writeable else array.copy()).untyped_storage()
+
+
+def _reduce_typed_storage(storage: Any) -> Reduced:
+    return _rebuild_typed_storage, (storage._untyped_storage, storage.dtype)
+
+
+def _rebuild_typed_storage(storage: Any, dtype: Any) -> Any:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _plain_subclasses(cls: type) -> Iterator[type]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        if not {"__reduce_ex__", "__torch_dispatch__"} & vars(subclass).keys():
+            yield from _plain_subclasses(subclass)
+
+
+def batch_reducers() -> Reducers:
+    storages = {torch.UntypedStorage: _reduce_storage, torch.TypedStorage: _reduce_typed_storage}
+    return dict.fromkeys(_plain_subclasses(torch.Tensor), _reduce_batch_tensor) | storages
+
+
+DATASET_REDUCERS: Reducers = {
+    torch.Tensor: _reduce_dataset_tensor,
+    torch.nn.Parameter: _reduce_dataset_tensor,
+    torch.UntypedStorage: _reduce_dataset_storage,
+    torch.TypedStorage: _reduce_typed_storage,
+}

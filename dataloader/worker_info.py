@@ -1,0 +1,36 @@
+"""What a dataset can learn about the worker that it runs in."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class WorkerInfo:
+    """A worker's `id`, the `num_workers` of its loader, its `seed` and its copy of the `dataset`."""
+
+    def __init__(
+        self, id: int, num_workers: int, seed: int, dataset: Any, on_use: Callable[[], None]
+    ) -> None:
+        self._id, self._on_use = id, on_use
+        self.num_workers, self.seed, self.dataset = num_workers, seed, dataset
+
+    @property
+    def id(self) -> int:
+        """From 0 to `num_workers - 1`."""
+        self._on_use()  # a stream that asks for this splits itself
+        return self._id
+
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self._id}, num_workers={self.num_workers}, seed={self.seed})"
+
+
+_info: WorkerInfo | None = None
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """The current worker's `WorkerInfo`, or None outside workers."""
+    return _info
+
+
+def set_worker_info(info: WorkerInfo) -> None:
+    global _info
+    _info = info
