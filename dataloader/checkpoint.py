@@ -48,7 +48,9 @@ class History:
         self.moved_on = not self.pinned
         self.next_epoch = epoch + self.pinned
 
-    def save(self, layout: Layout, origins: dict[str, str], length: Callable[[], int | None]) -> dict[str, Any]:
+    def save(
+        self, layout: Layout, origins: dict[str, str], length: Callable[[], int | None]
+    ) -> dict[str, Any]:
         position = None
         if (latest := self.latest) is not None:
             position = latest.save()
@@ -84,7 +86,9 @@ def load(state: Any, layout: Layout) -> tuple[History, dict[str, str]]:
 
 def _load(state: dict[str, Any], layout: Layout) -> tuple[History, dict[str, str]]:
     saved = Layout(*(state["layout"][name] for name in Layout._fields))
-    origins = {expect(path, str): expect(origin, str) for path, origin in state["generators"].items()}
+    origins = {
+        expect(path, str): expect(origin, str) for path, origin in state["generators"].items()
+    }
     seed, chosen = maybe_count(state["seed"]), maybe_count(state["chosen_epoch"])
     history = History(seed, count(state["next_epoch"]), chosen, layout=layout, resuming=True)
     _require_same(saved, layout, "stream", "length")
@@ -134,7 +138,9 @@ def _finished(progress: Progress, layout: Layout) -> Progress:
 
 def _change_world(progress: IndexProgress, saved: Layout, layout: Layout) -> None:
     """Ranks take turns along one order, so in step they have seen exactly a prefix of it."""
-    _require_same(saved, layout, "sampler", *(_MID_EPOCH if saved.world_size == layout.world_size else ()))
+    _require_same(
+        saved, layout, "sampler", *(_MID_EPOCH if saved.world_size == layout.world_size else ())
+    )
     _require_in_order(progress)
     progress.skipped += progress.batches * (saved.batch_size or 1) * count(saved.world_size)
     progress.batches = 0

@@ -149,7 +149,9 @@ class Subset(Dataset[T_co]):
         return len(self.indices)
 
 
-def random_split(dataset: Any, lengths: Sequence[float], generator: Any = None) -> list[Subset[Any]]:
+def random_split(
+    dataset: Any, lengths: Sequence[float], generator: Any = None
+) -> list[Subset[Any]]:
     """Split `dataset` at random, by counts that sum to its length or fractions that sum to 1.
 
     Samples that fractions leave over are dealt out one by one, from the first part on.

@@ -116,7 +116,9 @@ class Fetcher:
                     return
 
         count = min(self._job.threads, len(indices))
-        for done in [self._threads.submit(contextvars.copy_context().run, drain) for _ in range(count)]:
+        for done in [
+            self._threads.submit(contextvars.copy_context().run, drain) for _ in range(count)
+        ]:
             done.result()
         if failed:
             raise failed[min(failed)]

@@ -113,7 +113,9 @@ class Gatherer:
         if role is Subset:
             return self._pick(dataset.dataset, _inner_indices(dataset, rows), where)
         if role is ConcatDataset:
-            return self._pick_across(dataset, rows, np.arange(len(rows)) if where is None else where)
+            return self._pick_across(
+                dataset, rows, np.arange(len(rows)) if where is None else where
+            )
         fields = _parts(dataset, role)
         if isinstance(fields, dict):
             return {key: self._pick(field, rows, where) for key, field in fields.items()}

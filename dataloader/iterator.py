@@ -15,7 +15,11 @@ class Batches(Iterator[Any]):
     """
 
     def __init__(
-        self, passes: Sequence[Callable[[], Pass]], counters: Counters, length: Callable[[], int], lazy: bool
+        self,
+        passes: Sequence[Callable[[], Pass]],
+        counters: Counters,
+        length: Callable[[], int],
+        lazy: bool,
     ) -> None:
         self._passes, self._counters, self._length = passes, counters, length
         self._clock = perf_counter()

@@ -21,7 +21,7 @@ from dataloader.engine.processes.executor import ProcessExecutor
 from dataloader.iterator import Batches
 from dataloader.progress import IndexProgress, Progress, StreamProgress
 from dataloader.seeding.catalog import Catalog
-from dataloader.seeding.generators import draw_seed
+from dataloader.seeding.generators import draw_seed, to_text
 from dataloader.seeding.seeds import derive, epoch_step
 from dataloader.streams import ManagedStream
 
@@ -59,7 +59,10 @@ class DataLoader(Generic[T_co]):
     """
 
     _samplers: Any = samplers
-    _default_collate, _default_convert = staticmethod(default_collate), staticmethod(default_convert)
+    _default_collate, _default_convert = (
+        staticmethod(default_collate),
+        staticmethod(default_convert),
+    )
 
     def __init__(
         self,
@@ -90,7 +93,11 @@ class DataLoader(Generic[T_co]):
         backend: Any = None,
     ) -> None:
         num_workers = options.resolve_workers(num_workers)
-        torch = require_torch("pin_memory or device") if pin_memory or device is not None else torch_support()
+        torch = (
+            require_torch("pin_memory or device")
+            if pin_memory or device is not None
+            else torch_support()
+        )
         is_datapipe = bool(torch and torch.is_datapipe(dataset))
         options.check(locals(), shuffles_itself=is_datapipe or isinstance(dataset, ManagedStream))
         if is_datapipe:
@@ -101,8 +108,12 @@ class DataLoader(Generic[T_co]):
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
         self.batch_size = batch_size if batch_sampler is None else None
         self.num_workers, self.worker_init_fn, self.timeout = num_workers, worker_init_fn, timeout
-        self.multiprocessing_context = options.resolve_context(multiprocessing_context) if num_workers else None
-        self.collate_fn = collate_fn or (self._default_collate if batched else self._default_convert)
+        self.multiprocessing_context = (
+            options.resolve_context(multiprocessing_context) if num_workers else None
+        )
+        self.collate_fn = collate_fn or (
+            self._default_collate if batched else self._default_convert
+        )
         self.pin_memory, self.pin_memory_device, self.device = pin_memory, pin_memory_device, device
         self.prefetch_factor = prefetch_factor or (options.Chosen(2) if num_workers else None)
         self.persistent_workers, self.in_order = persistent_workers, in_order
@@ -111,7 +122,9 @@ class DataLoader(Generic[T_co]):
         self.max_restarts, self.backend = max_restarts, backend
         self.sampler = self._default_sampler() if sampler is None else sampler
         if batch_sampler is None and batched and self.sampler is not None:
-            batch_sampler = self._samplers.BatchSampler(self.sampler, int(batch_size or 1), bool(drop_last))
+            batch_sampler = self._samplers.BatchSampler(
+                self.sampler, int(batch_size or 1), bool(drop_last)
+            )
         self.batch_sampler = batch_sampler
         self._history = checkpoint.History(seed=None if seed is None else int(seed))
         self._catalog, self._crew, self._counters = Catalog(), Crew(), stats.Counters()
@@ -163,7 +176,9 @@ class DataLoader(Generic[T_co]):
         """The position after the latest batch that was delivered, as small, plain data."""
         self._ensure_seed()
         history = self._history
-        return history.save(history.layout or self._layout(), self._catalog.origins, self._known_length)
+        return history.save(
+            history.layout or self._layout(), self._catalog.origins, self._known_length
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`. If that does not fit, raise and change nothing."""
@@ -172,7 +187,9 @@ class DataLoader(Generic[T_co]):
         self._history = history
         self._catalog.load(origins)
         if isinstance(latest := history.latest, IndexProgress) and latest.finished:
-            sources.wind_through(self._index_sampler, self._batched, self._epoch_generator(), latest)
+            sources.wind_through(
+                self._index_sampler, self._batched, self._epoch_generator(), latest
+            )
         if history.chosen is not None:
             self._announce_epoch(history.chosen)
 
@@ -214,13 +231,17 @@ class DataLoader(Generic[T_co]):
         if is_stream(self.dataset):
             size = self.batch_size and int(self.batch_size)
             workers = max(int(self.num_workers), 1)
-            return checkpoint.Layout(True, None, None, size, bool(self.drop_last), workers, rank, world_size, False)
+            return checkpoint.Layout(
+                True, None, None, size, bool(self.drop_last), workers, rank, world_size, False
+            )
         sampler, size, drop_last = sources.unbatch(self._index_sampler, self._batched)
         if share := sources.share_of(sampler):
             rank, world_size = share.rank, share.world_size
         length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
         name = type(sampler).__name__
-        return checkpoint.Layout(False, length, name, size, drop_last, None, rank, world_size, bool(share))
+        return checkpoint.Layout(
+            False, length, name, size, drop_last, None, rank, world_size, bool(share)
+        )
 
     def _start_next(self, saved: Progress | None) -> Pass:
         history = self._history
@@ -228,7 +249,9 @@ class DataLoader(Generic[T_co]):
         if is_stream(self.dataset):
             progress = StreamProgress(history.next_epoch, self.num_workers or 1)
             # Such workers would have lived through the saved epoch, and their generators too.
-            if isinstance(saved, StreamProgress) and (self.persistent_workers or not self.num_workers):
+            if isinstance(saved, StreamProgress) and (
+                self.persistent_workers or not self.num_workers
+            ):
                 progress.follow(saved)
         history.next_epoch += 1
         return self._start(progress)
@@ -255,7 +278,8 @@ class DataLoader(Generic[T_co]):
                 announce=announce,
                 persistent=self.persistent_workers and self.num_workers > 0,
                 prefetch_factor=int(self.prefetch_factor or 2),
-                adaptive=self.prefetch_factor is None or isinstance(self.prefetch_factor, options.Chosen),
+                adaptive=self.prefetch_factor is None
+                or isinstance(self.prefetch_factor, options.Chosen),
                 in_order=self.in_order,
                 timeout=self.timeout,
                 max_restarts=self.max_restarts,
@@ -277,13 +301,16 @@ class DataLoader(Generic[T_co]):
     def _source(self, progress: Progress) -> sources.Source:
         if isinstance(progress, StreamProgress):
             managed = isinstance(self.dataset, ManagedStream)
-            if managed:
-                self.dataset.announce_pass()
+            if managed and (rest := self.dataset.announce_pass()):
+                for position in progress.positions:
+                    position["rest"] = to_text(rest)
             return sources.StreamSource(progress.turn, managed and self.dataset.survives_a_crash())
         assert isinstance(progress, IndexProgress)
         seed = self._history.seed
         seed = None if seed is None else derive("order", seed, progress.epoch)
-        return sources.open_source(self._index_sampler, self._batched, seed, self._epoch_generator(), progress)
+        return sources.open_source(
+            self._index_sampler, self._batched, seed, self._epoch_generator(), progress
+        )
 
     def _epoch(self, progress: Progress, seed: int, count: int) -> Epoch:
         """`count` tells this epoch from the others that have the same `seed`."""
@@ -327,14 +354,20 @@ class DataLoader(Generic[T_co]):
         if self.backend is None:
             context = self.multiprocessing_context or options.default_context()
             return functools.partial(ProcessExecutor, context=context, counters=self._counters)
-        backend = importlib.import_module("dataloader.ray").RayOptions() if self.backend == "ray" else self.backend
+        backend = (
+            importlib.import_module("dataloader.ray").RayOptions()
+            if self.backend == "ray"
+            else self.backend
+        )
         return backend.make_executor  # type: ignore[no-any-return]
 
     def _make_stage(self) -> Any:
         if not self.pin_memory and self.device is None:
             return None
         torch = require_torch("pin_memory or device")
-        return torch.plan_delivery(self.pin_memory, self.pin_memory_device, self.device, self._advised)
+        return torch.plan_delivery(
+            self.pin_memory, self.pin_memory_device, self.device, self._advised
+        )
 
 
 _FIXED = "dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers"

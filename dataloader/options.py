@@ -27,7 +27,9 @@ def resolve_context(context: Any) -> Any:
             raise ValueError(f"multiprocessing_context must be one of {methods}, not {context!r}")
         return multiprocessing.get_context(context)
     if context is not None and not isinstance(context, multiprocessing.context.BaseContext):
-        raise TypeError(f"multiprocessing_context must be a start method or a context, not {context!r}")
+        raise TypeError(
+            f"multiprocessing_context must be a start method or a context, not {context!r}"
+        )
     return context
 
 
@@ -42,7 +44,9 @@ def resolve_skip_errors(skip_errors: Any) -> tuple[type[BaseException], ...]:
         return ()
     kinds = tuple(skip_errors) if isinstance(skip_errors, tuple | list | set) else (skip_errors,)
     if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
-        raise TypeError(f"skip_errors takes exception classes, such as (OSError,), not {skip_errors!r}")
+        raise TypeError(
+            f"skip_errors takes exception classes, such as (OSError,), not {skip_errors!r}"
+        )
     return kinds
 
 
@@ -53,12 +57,19 @@ def check(options: dict[str, Any], *, shuffles_itself: bool) -> None:
     given = {
         name: f"{name}={options[name]!r}" if name in _SHOWN else name
         for name, unset in _UNSET.items()
-        if not any(options[name] is one or (type(one) is int and options[name] == one) for one in unset)
+        if not any(
+            options[name] is one or (type(one) is int and options[name] == one) for one in unset
+        )
     }
     causes = {name: _EXCLUDES[name] for name in _EXCLUDES if name in given}
     if is_stream(dataset):
         given["stream"] = f"a stream as the dataset ({type(dataset).__name__})"
-        causes["stream"] = ("sampler", "batch_sampler", "threads_per_worker", *(() if shuffles_itself else ("shuffle",)))
+        causes["stream"] = (
+            "sampler",
+            "batch_sampler",
+            "threads_per_worker",
+            *(() if shuffles_itself else ("shuffle",)),
+        )
     if options["batch_size"] is None:
         given["unbatched"], causes["unbatched"] = "batch_size=None", ("drop_last",)
     if workers == 0 and not isinstance(workers, Chosen):
@@ -86,7 +97,13 @@ _EXCLUDES: dict[str, tuple[str, ...]] = {
     "seed": ("generator",),
     "backend": ("multiprocessing_context",),
 }
-_NEED_WORKERS = "prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout", "backend"
+_NEED_WORKERS = (
+    "prefetch_factor",
+    "persistent_workers",
+    "multiprocessing_context",
+    "timeout",
+    "backend",
+)
 
 
 def _check_values(options: dict[str, Any]) -> None:
@@ -110,4 +127,6 @@ def _check_values(options: dict[str, Any]) -> None:
     resolve_skip_errors(options["skip_errors"])
     backend = options["backend"]
     if backend not in (None, "ray") and not hasattr(backend, "make_executor"):
-        raise ValueError(f'backend must be None, "ray" or a dataloader.ray.RayOptions, not {backend!r}')
+        raise ValueError(
+            f'backend must be None, "ray" or a dataloader.ray.RayOptions, not {backend!r}'
+        )

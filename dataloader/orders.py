@@ -84,7 +84,9 @@ def permutation(length: int, seed: Any) -> Order:
     return Order(length, at)
 
 
-def _scramble(values: NDArray[np.uint64], bits: int, keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _scramble(
+    values: NDArray[np.uint64], bits: int, keys: NDArray[np.uint64]
+) -> NDArray[np.uint64]:
     """A Feistel network: one to one on numbers of `bits` bits, whatever its round function."""
     high, low = np.uint64(bits // 2), np.uint64(bits - bits // 2)
     left, right = values >> low, values & np.uint64((1 << int(low)) - 1)

@@ -66,7 +66,9 @@ class IndexProgress(Progress):
         self._advance()
 
     def _advance(self) -> None:
-        while self.batches in self.ahead and (self.total is not None or self.batches in self._marks):
+        while self.batches in self.ahead and (
+            self.total is not None or self.batches in self._marks
+        ):
             self.ahead.remove(self.batches)
             self.mark = self._marks.pop(self.batches, self.mark)
             self.batches += 1
@@ -126,7 +128,9 @@ class StreamProgress(Progress):
         position = self.positions[worker]
         if "tape" not in position:  # nothing of it was delivered, but it must agree with the rest
             for tape in (other["tape"] for other in self.positions if "tape" in other):
-                shared = [{k: v for k, v in step.items() if not k.startswith("hook:")} for step in tape]
+                shared = [
+                    {k: v for k, v in step.items() if not k.startswith("hook:")} for step in tape
+                ]
                 return position | {"tape": shared}
         return _copy(position)
 
@@ -135,7 +139,11 @@ class StreamProgress(Progress):
         for position in workers:
             if position.get("state"):
                 position["state"] = pickle.loads(position["state"])
-        return super().save() | {"batches": self.batches + self.to_discard, "turn": self.turn, "workers": workers}
+        return super().save() | {
+            "batches": self.batches + self.to_discard,
+            "turn": self.turn,
+            "workers": workers,
+        }
 
     def load(self, saved: dict[str, Any]) -> None:
         super().load(saved)
@@ -162,7 +170,9 @@ def _copy(position: dict[str, Any]) -> dict[str, Any]:
     if "pipe" not in position:
         return position.copy()
     steps = position["pipe"].items()
-    return position | {"pipe": {step: [counters, list(buffer)] for step, (counters, buffer) in steps}}
+    return position | {
+        "pipe": {step: [counters, list(buffer)] for step, (counters, buffer) in steps}
+    }
 
 
 def _freeze(states: Any) -> bytes | None:

@@ -1,11 +1,13 @@
 """Reading a stream in one worker, and finding its place again."""
 
+import base64
 import contextlib
 import itertools
 import logging
 import pickle
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,6 +20,9 @@ logger = logging.getLogger("dataloader")
 
 _SPLITTING_LIBRARIES = ("datasets.iterable_dataset.", "webdataset.", "torch.utils.data.datapipes.")
 _HF_SHUFFLE = "datasets.iterable_dataset.BufferShuffledExamplesIterable"
+
+shipping = ContextVar("shipping", default=False)
+"""True while a dataset is being pickled for workers, and not by its user."""
 
 
 def splits_itself(found: Survey) -> bool:
@@ -47,11 +52,12 @@ class Cursor(Protocol):
 class ManagedStream(IterableDataset[T_co]):
     """A stream that the loader can split, shuffle and resume: see `dataloader.pipes`."""
 
-    def open_in_loader(self, setting: Setting, state: Any) -> Cursor:
+    def open_in_loader(self, setting: Setting, state: Any, rest: bytes | None) -> Cursor:
         raise NotImplementedError
 
-    def announce_pass(self) -> None:
-        """Called in the parent, which sees every epoch even where workers do not."""
+    def announce_pass(self) -> bytes | None:
+        """Called in the parent. For a stream that was restored from a pickle, returns its `rest`."""
+        raise NotImplementedError
 
     def self_splitting_parts(self) -> list[Any]:
         raise NotImplementedError
@@ -97,7 +103,8 @@ class StreamReader:
         self._cursor: Cursor | None = None
         self._owners: tuple[Any, ...] = ()
         if isinstance(self._dataset, ManagedStream):
-            self._cursor = self._dataset.open_in_loader(setting, saved.get("pipe"))
+            rest = saved.get("rest") and base64.b64decode(saved["rest"])
+            self._cursor = self._dataset.open_in_loader(setting, saved.get("pipe"), rest)
             self._items = self._cursor.items
             return
         if torch := torch_support():

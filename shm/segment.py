@@ -42,7 +42,12 @@ class Span:
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return {"version": 3, "typestr": "|u1", "shape": (self.size,), "data": (self.address, False)}
+        return {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (self.size,),
+            "data": (self.address, False),
+        }
 
     def bytes(self) -> Bytes:
         return np.asarray(self)

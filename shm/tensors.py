@@ -71,7 +71,9 @@ class Tensor(NDArrayOperatorsMixin):
     def _derive(self, result: NDArray[Any]) -> "Tensor":
         """Wrap what NumPy made of `peek()`: a view of the same storage, or a new array."""
         base = result.base
-        if base is not None and (base is self._memory.base or root_of(result) is root_of(self._memory)):
+        if base is not None and (
+            base is self._memory.base or root_of(result) is root_of(self._memory)
+        ):
             return Tensor(self._storage, result)
         return Tensor.adopt(result)
 
@@ -276,7 +278,11 @@ class Tensor(NDArrayOperatorsMixin):
 
 
 def _view(
-    memory: Bytes, shape: Sequence[int], dtype: DTypeLike, offset: int, strides: Sequence[int] | None
+    memory: Bytes,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    offset: int,
+    strides: Sequence[int] | None,
 ) -> NDArray[Any]:
     if not memory.size and 0 not in shape:  # NumPy checks no strides against an empty buffer
         raise ValueError("the storage is empty")

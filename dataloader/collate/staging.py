@@ -27,7 +27,9 @@ class Row:
 
 
 class _Stack:
-    def __init__(self, rules: Rules, model: Any, parts: tuple[NDArray[Any], Any], rows: int) -> None:
+    def __init__(
+        self, rules: Rules, model: Any, parts: tuple[NDArray[Any], Any], rows: int
+    ) -> None:
         array, self._wrap = parts
         self._rules = rules
         self._signature = type(model), model.dtype, model.shape
@@ -46,7 +48,9 @@ class _Stack:
         if self._filled == len(column):
             return self._wrap(self._rows[: self._filled])
         # Some sample differs, so the usual rule has to promote or to explain.
-        return collate([self._wrap(self._rows[v.position]) if type(v) is Row else v for v in column])
+        return collate(
+            [self._wrap(self._rows[v.position]) if type(v) is Row else v for v in column]
+        )
 
 
 def _plan(rules: Rules, sample: Any, rows: int) -> Stage | None:

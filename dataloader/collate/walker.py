@@ -167,7 +167,9 @@ def _rebuild_mapping(model: Any, fields: dict[Any, Any]) -> Any:
         clone = copy.copy(model)
         if not hasattr(model, "__copy__") and not isinstance(model, dict):
             # A shallow copy would write through to the dict inside the first sample.
-            inner = {k: v.copy() for k, v in getattr(model, "__dict__", {}).items() if type(v) is dict}
+            inner = {
+                k: v.copy() for k, v in getattr(model, "__dict__", {}).items() if type(v) is dict
+            }
             getattr(clone, "__dict__", {}).update(inner)
         clone.update(fields)
     except TypeError:

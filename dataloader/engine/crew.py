@@ -43,7 +43,11 @@ class Team:
     def brief(self, epoch: Epoch, announce: int | None) -> Epoch:
         """Add what workers that are already running have missed."""
         started, self._started = self._started, True
-        return replace(epoch, updates=self._sync.changes(announce)) if started and self._sync else epoch
+        return (
+            replace(epoch, updates=self._sync.changes(announce))
+            if started and self._sync
+            else epoch
+        )
 
     def does(self, job: Job) -> bool:
         same = all(ours is job.roots()[name] for name, ours in self.job.roots().items())

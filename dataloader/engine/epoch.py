@@ -126,7 +126,9 @@ class Pass:
     def next(self, asked: float) -> Result | None:
         """The next batch, or None at the end."""
         if self._pid != os.getpid() and self._workers:
-            raise RuntimeError("this iterator belongs to the parent process: call iter(loader) here")
+            raise RuntimeError(
+                "this iterator belongs to the parent process: call iter(loader) here"
+            )
         with self._lock:
             if self._failed:  # only now, so that a state saved on the way out loads it again
                 self._commit(self._failed)
@@ -207,7 +209,11 @@ class Pass:
             )
 
     def _wait(self, asked: float) -> None:
-        if self._ended is not None or lifecycle.registry.exiting and threading.current_thread().daemon:
+        if (
+            self._ended is not None
+            or lifecycle.registry.exiting
+            and threading.current_thread().daemon
+        ):
             self._ended = self._ended or "was closed"
             self._next(asked)  # raises
         if self._team is None:  # a newer iterator has taken the workers

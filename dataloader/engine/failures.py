@@ -55,7 +55,9 @@ def capture(error: BaseException, worker: int) -> Failure:
     def portable(value: Any, where: str) -> Any:
         if _round_trips(value):
             return value
-        notes.append(f"Its {where}, a {class_name(type(value))}, cannot be pickled: this is a repr.")
+        notes.append(
+            f"Its {where}, a {class_name(type(value))}, cannot be pickled: this is a repr."
+        )
         return object.__repr__(value)
 
     args = tuple(portable(arg, f"args[{n}]") for n, arg in enumerate(native.__reduce__(error)[1]))
@@ -83,7 +85,9 @@ def explain_pickling(error: Exception, roots: dict[str, Any], dumps: Dumps) -> E
     """An error that names the innermost object that `dumps` fails on, and the way to it."""
     seen: set[int] = set()
     culprit, parts = None, iter(roots.items())
-    while found := next((p for p in parts if id(p[1]) not in seen and not _pickles(dumps, p[1])), None):
+    while found := next(
+        (p for p in parts if id(p[1]) not in seen and not _pickles(dumps, p[1])), None
+    ):
         seen.add(id(found[1]))
         culprit, parts = found, _parts(*found)
     if culprit is None:

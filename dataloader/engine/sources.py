@@ -84,7 +84,9 @@ def open_source(
     return _SamplerSource(index_sampler, batched, progress)
 
 
-def wind_through(index_sampler: Any, batched: bool, generator: Any, progress: IndexProgress) -> None:
+def wind_through(
+    index_sampler: Any, batched: bool, generator: Any, progress: IndexProgress
+) -> None:
     """Leave a sampler as a finished epoch left it, if the next epoch's order depends on that."""
     held = any(path not in global_handles() for step in progress.recording for path in step)
     if held or progress.mark.state:
@@ -120,7 +122,9 @@ class _ArraySource(Source):
             progress.sampler_epoch = int(sampler.epoch)
             whole = sampler.whole_order() if ours else torch_support().whole_order(sampler)
             return share.deal(whole, progress.skipped)
-        order: Order = sampler.order(self._seed) if ours else torch_support().order(sampler, self._seed)
+        order: Order = (
+            sampler.order(self._seed) if ours else torch_support().order(sampler, self._seed)
+        )
         return order
 
     def _read(self, drop_last: bool) -> Iterator[Task]:

@@ -42,7 +42,9 @@ class Coroner:
         self._deaths[blamed] += 1
         if death.hopeless:
             reason = ""
-        elif job.stream and not (isinstance(job.dataset, ManagedStream) and job.dataset.survives_a_crash()):
+        elif job.stream and not (
+            isinstance(job.dataset, ManagedStream) and job.dataset.survives_a_crash()
+        ):
             reason = "A hand-written stream cannot go on from where it was."
         elif self._deaths[blamed] > self._max_restarts:
             count = self._deaths[blamed]

@@ -80,4 +80,8 @@ class Catalog:
         origins = {held.path: held.origin for held in self.held if held.path} | self.origins
         kept = [held for held in self.held if held.kept]
         keeps = {name for held in kept for name in (held.path, held.handle.fingerprint())}
-        return Catalog, (), {"_saved_origins": origins, "_saved_keeps": keeps, "origins": self.origins}
+        return (
+            Catalog,
+            (),
+            {"_saved_origins": origins, "_saved_keeps": keeps, "origins": self.origins},
+        )

@@ -12,14 +12,18 @@ class OrderWatch:
     """Made before a worker's first batch."""
 
     def __init__(self, found: Survey) -> None:
-        self._before = [(path, part, attributes(part)) for path, part in found.indexed_parts.items()]
+        self._before = [
+            (path, part, attributes(part)) for path, part in found.indexed_parts.items()
+        ]
 
     def new_orders(self) -> dict[str, tuple[str, str]]:
         """Hashes of the items and of the order of each new attribute with an item per sample."""
         orders = {}
         for path, part, before in self._before:
             for name, value in attributes(part).items():
-                if value is not before.get(name) and not isinstance(value, dict | set | str | bytes):
+                if value is not before.get(name) and not isinstance(
+                    value, dict | set | str | bytes
+                ):
                     with contextlib.suppress(Exception):  # no sequence, or not of sortable items
                         if len(value) == len(part):
                             orders[f"{path}.{name}"] = _hashes(value)

@@ -94,7 +94,9 @@ class Reseeder:
         return survey(self._job.roots(), shallow=True)
 
     def _newcomers(self, found: Survey) -> list[Held]:
-        fresh = [held for held in held_in(found.generators) if id(held.handle.core) not in self._known]
+        fresh = [
+            held for held in held_in(found.generators) if id(held.handle.core) not in self._known
+        ]
         self._known |= {id(held.handle.core): held for held in fresh}
         return fresh
 

@@ -26,6 +26,12 @@ _CODE_DEPTH = 3  # how many globals deep to follow code; the heap scan covers th
 
 _ATOMS = frozenset(map(id, (str, bytes, int, float, bool, complex, type(None), range, bytearray)))
 _CONTAINERS = dict, list, tuple, set, frozenset, deque
+_OUR_STATE = (
+    "dataloader.engine.",
+    "dataloader.seeding.",
+    "dataloader.pipes.run.",
+    "dataloader.streams.",
+)
 _DEAD_ENDS = (
     types.ModuleType,
     types.FrameType,
@@ -84,7 +90,7 @@ class _Kind:
             self.indexed = not is_plain_code(self.name) and inspection.defines(cls, "__getitem__")
 
     def _find_role(self, generators: tuple[type, ...]) -> _Role:
-        ours = self.name.startswith(("dataloader.engine.", "dataloader.seeding."))
+        ours = self.name.startswith(_OUR_STATE)
         if id(self.cls) in _ATOMS or issubclass(self.cls, _DEAD_ENDS) or ours:
             return _Role.END
         roles: list[tuple[Any, _Role]] = [
@@ -216,7 +222,10 @@ class _Walk:
             if len(level) > _HUGE and not issubclass(type(level[0]), self._generators):
                 level = list(filter(gc.is_tracked, level))  # drops strings and tuples of them
             classes = list(map(type, level))
-            kinds = [self._kind(cls) for cls in dict(zip(map(id, classes), classes, strict=True)).values()]
+            kinds = [
+                self._kind(cls)
+                for cls in dict(zip(map(id, classes), classes, strict=True)).values()
+            ]
             wanted = {id(kind.cls) for kind in kinds if kind.role not in (_Role.END, _Role.ARRAY)}
             plain = {id(k.cls) for k in kinds if k.role is _Role.HOLDER and not k.has_epoch}
             level = _of_types(level, wanted)
@@ -231,7 +240,9 @@ class _Walk:
 def _of_types(objects: list[Any], type_ids: set[int]) -> list[Any]:
     if not type_ids:
         return []
-    return list(itertools.compress(objects, map(type_ids.__contains__, map(id, map(type, objects)))))
+    return list(
+        itertools.compress(objects, map(type_ids.__contains__, map(id, map(type, objects))))
+    )
 
 
 def _label(key: object, position: int) -> str:

@@ -114,7 +114,9 @@ class TorchCollator(Collator):
         return None
 
     def convert_leaf(self, leaf: Any) -> Any:
-        return torch.from_numpy(leaf.numpy()) if type(leaf) is Tensor else stock.default_convert(leaf)
+        return (
+            torch.from_numpy(leaf.numpy()) if type(leaf) is Tensor else stock.default_convert(leaf)
+        )
 
     def split(self, leaf: Any) -> tuple[NDArray[Any], Wrap] | None:
         if self._customised:

@@ -54,7 +54,9 @@ class Delivery:
             consumer = torch.accelerator.current_stream(self._device)
             consumer.wait_event(event)
             # Else the allocator would reuse the memory as soon as our own stream is done with it.
-            _Mapper("record_stream", lambda tensor: tensor.record_stream(consumer)).convert(result.value)
+            _Mapper("record_stream", lambda tensor: tensor.record_stream(consumer)).convert(
+                result.value
+            )
 
     def close(self) -> None:
         self._thread.close()
@@ -96,18 +98,28 @@ def _with_index(device: Any) -> Any:
 def plan_delivery(
     pin: bool, pin_device: str, device: Any, advised: set[str]
 ) -> Callable[[], Delivery] | None:
-    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    accelerator = (
+        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    )
     if pin and (accelerator is None or accelerator.type == "mps"):
         pin = False
         if "pin" not in advised:
             advised.add("pin")
-            message = "pin_memory=True has no effect: no accelerator that takes pinned memory is found"
+            message = (
+                "pin_memory=True has no effect: no accelerator that takes pinned memory is found"
+            )
             warnings.warn(message, stacklevel=2)
     if not pin and device is None:
         return None
-    if device is not None and accelerator is None and torch.device(device).type not in ("cpu", "meta"):
+    if (
+        device is not None
+        and accelerator is None
+        and torch.device(device).type not in ("cpu", "meta")
+    ):
         raise RuntimeError(f"cannot deliver batches on {device!r}: torch finds no accelerator")
     target = None if device is None else _with_index(device)
     on_accelerator = pin and target is not None and target.type == accelerator.type  # type: ignore[union-attr, unused-ignore]
-    pin_for = _with_index(pin_device or (target if on_accelerator else accelerator)) if pin else None
+    pin_for = (
+        _with_index(pin_device or (target if on_accelerator else accelerator)) if pin else None
+    )
     return functools.partial(Delivery, pin_for, target)

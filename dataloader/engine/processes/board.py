@@ -32,7 +32,9 @@ class Board:
 
     def read(self) -> Whereabouts:
         started, task, offset = self.cells[STARTED : OFFSET + 1].tolist()
-        return Whereabouts(bool(started), None if task < 0 else task, None if offset < 0 else offset)
+        return Whereabouts(
+            bool(started), None if task < 0 else task, None if offset < 0 else offset
+        )
 
     def stack(self, pid: int) -> str:
         """The worker's stack, which it writes behind the page."""

@@ -40,7 +40,11 @@ class Inheritance:
 
 
 def main(
-    payload: Inheritance | Packed, number: int, end: socket.socket, lifeline: Connection, board: Board
+    payload: Inheritance | Packed,
+    number: int,
+    end: socket.socket,
+    lifeline: Connection,
+    board: Board,
 ) -> None:
     channel = Channel(end)
     _leave_the_terminal()
@@ -82,7 +86,9 @@ def _settle(payload: Inheritance | Packed) -> tuple[Job, Survey]:
 
 
 class _Server:
-    def __init__(self, payload: Inheritance | Packed, number: int, channel: Channel, board: Board) -> None:
+    def __init__(
+        self, payload: Inheritance | Packed, number: int, channel: Channel, board: Board
+    ) -> None:
         self._number, self._channel, self._cells = number, channel, board.cells
         self._tasks: deque[Task] = deque()
         self._pass = 0
@@ -155,7 +161,17 @@ class _Server:
             segment, size = self._arena.opened.pop(0)
             self._channel.send((SEGMENT, size), segment.fd)
         r, now = result, perf_counter()
-        header = r.number, r.status, None, r.samples, r.began, r.fetch, r.collate, r.position, r.notes
+        header = (
+            r.number,
+            r.status,
+            None,
+            r.samples,
+            r.began,
+            r.fetch,
+            r.collate,
+            r.position,
+            r.notes,
+        )
         self._channel.send((RESULT, self._pass, packet, *header, now - loaded))
         cells[TASK] = cells[OFFSET] = -1
         if now - self._trimmed > TRIM_SECONDS:

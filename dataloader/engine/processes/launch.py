@@ -18,7 +18,7 @@ from dataloader.engine.processes import channel, child
 from dataloader.engine.processes.handle import Handle
 from dataloader.errors import WorkerError
 from dataloader.seeding.search import Survey
-from dataloader.streams import ManagedStream
+from dataloader.streams import ManagedStream, shipping
 from shm import Storage, system
 from shm.parcel import Packed, Parcel
 from shm.pickling import number_classes
@@ -89,12 +89,15 @@ class _Shipment:
         self._job, self._parcel = job, parcel
 
     def __reduce__(self) -> tuple[Any, ...]:
+        token = shipping.set(True)
         try:
             self._packed = self._parcel.dump(self._job)  # kept open until the process has started
         except OSError:
             raise
         except Exception as error:
             raise failures.explain_pickling(error, self._job.roots(), self._parcel.dump) from error
+        finally:
+            shipping.reset(token)
         return Packed, tuple(self._packed)
 
 

@@ -1,0 +1,112 @@
+"""Steps that call a function on each item."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from dataloader.pipes.run import Address, Pairs, Run, group
+from dataloader.pipes.step import Step, check_found, refill
+from dataloader.seeding.sample import current
+
+
+class _Calling(Step):
+    splits_with_inputs = True
+    name: str
+
+    def __init__(self, source: Step, fn: Callable[[Any], Any]) -> None:
+        if not callable(fn):
+            raise TypeError(f"{self.name} takes a function, not {fn!r}")
+        self.source, self.fn = source, fn
+
+    def __repr__(self) -> str:
+        return f"{self.name}({getattr(self.fn, '__qualname__', None) or repr(self.fn)})"
+
+    def _blame(self, error: Exception) -> None:
+        error.add_note(f"Raised in the pipe's step {self!r}.")
+
+    def _apply(
+        self,
+        run: Run,
+        pairs: Pairs,
+        fn: Callable[[Any], Any],
+        skip: tuple[type[BaseException], ...] = (),
+    ) -> Pairs:
+        """(address, `fn(item)`) for each pair."""
+        scope, enter = run.scope(), current.set
+        cell = scope.cell
+        for address, item in pairs:
+            cell[0] = (address,)
+            enter(scope)
+            try:
+                result = fn(item)
+            except skip as error:
+                assert run.skip is not None
+                run.skip(f"an item of {self!r}: {type(error).__name__}: {error}")
+                continue
+            except Exception as error:
+                self._blame(error)
+                raise
+            yield address, result
+
+
+class Map(_Calling):
+    name = "map"
+
+    def produce(self, run: Run) -> Pairs:
+        return self._apply(run, self.source.open(run.input()), self.fn, run.skip_errors)
+
+    def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
+        return dict(
+            self._apply(run, iter(self.source.recall(run.input(), addresses).items()), self.fn)
+        )
+
+
+class Filter(_Calling):
+    name = "filter"
+
+    def produce(self, run: Run) -> Pairs:
+        fn, latest = self.fn, [None]
+
+        def judge(item: Any) -> bool:
+            latest[0] = item
+            return bool(fn(item))
+
+        verdicts = self._apply(run, self.source.open(run.input()), judge)
+        return ((address, latest[0]) for address, keep in verdicts if keep)
+
+    def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
+        return self.source.recall(run.input(), addresses)
+
+
+class FlatMap(_Calling):
+    name = "flat_map"
+
+    def produce(self, run: Run) -> Pairs:
+        state = refill(run.state(0), self.source, run.input())
+        counters = state.counters
+        for pair in itertools.chain(list(state.buffer), self.source.open(run.input())):
+            state.hold(pair)
+            for inner in self._expand(run, *pair, counters[0]):
+                counters[0] += 1
+                yield inner
+            counters[0] = 0
+            state.hold(None)
+
+    def _expand(self, run: Run, address: Address, item: Any, start: int) -> Pairs:
+        scope, enter = run.scope(), current.set
+        scope.cell[0] = (address,)
+        enter(scope)
+        try:
+            for number, inner in enumerate(itertools.islice(self.fn(item), start, None), start):
+                yield (address, number), inner
+                enter(scope)
+        except Exception as error:
+            self._blame(error)
+            raise
+
+    def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
+        wanted, found = group(addresses), {}
+        for address, item in self.source.recall(run.input(), set(wanted)).items():
+            pairs = itertools.islice(self._expand(run, address, item, 0), max(wanted[address]) + 1)
+            found.update({at: inner for at, inner in pairs if at in addresses})
+        return check_found(found, addresses, self)

@@ -1,0 +1,85 @@
+"""Packing sequences into rows. A row's address has an (address, start, stop) for each piece."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataloader.pipes.run import Address, Pairs, Run
+from dataloader.pipes.step import Step, refill
+from dataloader.samplers import check_count
+
+
+class Pack(Step):
+    splits_with_inputs = True
+
+    def __init__(self, source: Step, length: int, overflow: str, pad_value: int) -> None:
+        check_count("length", length)
+        if overflow not in ("error", "split"):
+            raise ValueError(f'overflow must be "error" or "split", not {overflow!r}')
+        self.source, self.length, self.overflow, self.pad_value = (
+            source,
+            length,
+            overflow,
+            pad_value,
+        )
+        self._counting = np.arange(length + 1)
+
+    def produce(self, run: Run) -> Pairs:
+        # When a row is given, at most one sequence is left over. The counter is how much of it went.
+        state = refill(run.state(0), self.source, run.input())
+        length, split, start = self.length, self.overflow == "split", state.counters[0]
+        places: list[tuple[Address, int, int]] = []
+        pieces: list[NDArray[Any]] = []
+        room = length
+        for address, item in itertools.chain(list(state.buffer), self.source.open(run.input())):
+            tokens = np.asarray(item)
+            if tokens.ndim != 1 or (tokens.size > length and not split):
+                raise self._refusal(tokens)
+            while left := tokens.size - start:
+                if split or left <= room:
+                    stop = start + min(left, room)
+                    places.append((address, start, stop))
+                    pieces.append(tokens[start:stop])
+                    room, start = room - (stop - start), stop
+                    if room:
+                        break
+                state.hold((address, item) if start < tokens.size else None)
+                state.counters[0] = start if start < tokens.size else 0
+                yield tuple(places), self._row(pieces)
+                places, pieces, room = [], [], length
+            start = 0
+        state.hold(None)
+        state.counters[0] = 0
+        if pieces:
+            yield tuple(places), self._row(pieces)
+
+    def _refusal(self, tokens: NDArray[Any]) -> ValueError:
+        if tokens.ndim != 1:
+            return ValueError(
+                f"pack takes flat sequences of tokens, not one of shape {tokens.shape}"
+            )
+        return ValueError(
+            f"pack({self.length}) met a sequence of {tokens.size} tokens. "
+            'Pass overflow="split" to let it go on in the next row, or make the rows longer.'
+        )
+
+    def _row(self, pieces: list[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        counting, sizes = self._counting, [piece.size for piece in pieces]
+        tokens = np.concatenate(pieces)
+        ids = counting[1 : len(sizes) + 1].repeat(sizes)
+        positions = np.concatenate([counting[:size] for size in sizes])
+        if room := self.length - tokens.size:
+            tokens = np.concatenate([tokens, np.full(room, self.pad_value, tokens.dtype)])
+            ids, positions = (
+                np.concatenate([a, np.zeros(room, a.dtype)]) for a in (ids, positions)
+            )
+        return {"tokens": tokens, "segment_ids": ids, "positions": positions}
+
+    def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
+        items = self.source.recall(run.input(), {at for row in addresses for at, _, _ in row})
+        return {
+            row: self._row([np.asarray(items[at])[start:stop] for at, start, stop in row])
+            for row in addresses
+        }

@@ -1,0 +1,119 @@
+"""One pass through a pipe: where each step stands, and its random numbers.
+
+Items flow as (address, item). An address is made of ints and says where the item came from, so
+a step's buffer can be saved as addresses and filled again by `IterDataPipe.recall`.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dataloader.seeding import sample
+from dataloader.seeding.seeds import keyed_rng
+
+Address = Any
+Pair = tuple[Address, Any]
+Pairs = Iterator[Pair]
+
+_BLOCK = 1024
+
+
+@dataclass
+class State:
+    """All that a step has to remember. It must be up to date whenever the step yields."""
+
+    counters: list[Any] = field(default_factory=list)
+    buffer: list[Pair] = field(default_factory=list)
+    changed: set[int] = field(default_factory=set)
+    """The slots of `buffer` that were written since the last report."""
+    missing: list[Address] = field(default_factory=list)
+    """The buffer of a checkpoint, until its items are recalled."""
+    attributes: dict[str, Any] | None = None
+    """Those of a user's pipe, as they were after `reset()`."""
+
+    def hold(self, pair: Pair | None) -> None:
+        """For a buffer of one."""
+        self.buffer[:] = [] if pair is None else [pair]
+        self.changed.add(0)
+
+    def report(self) -> tuple[Any, ...]:
+        buffer, length = self.buffer, len(self.buffer)
+        slots = {slot: buffer[slot][0] for slot in self.changed if slot < length}
+        self.changed.clear()
+        return tuple(self.counters), length + len(self.missing), slots
+
+
+@dataclass(frozen=True)
+class Run:
+    """A pass, as seen from one step."""
+
+    key: int
+    """Seeds the step. It is the same in all workers before the point of sharding."""
+    states: dict[str, State] = field(default_factory=dict)
+    path: str = "0"
+    laps: tuple[int, ...] = ()
+    """The count of each `repeat` further on."""
+    skip_errors: tuple[type[BaseException], ...] = ()
+    skip: Callable[[str], None] | None = None
+    by_itself: bool = True
+    """False in a loader, which saves addresses and has no use for the pipe's own pickling."""
+
+    @classmethod
+    def load_states(cls, saved: dict[str, Any]) -> dict[str, State]:
+        return {
+            path: State(list(_tupled(counters)), missing=list(_tupled(buffer)))
+            for path, (counters, buffer) in saved.items()
+        }
+
+    def input(self, number: int = 0) -> "Run":
+        return replace(self, path=f"{self.path}.{number}")
+
+    def state(self, *counters: Any) -> State:
+        """This step's state, with these counters if it is new."""
+        state = self.states.setdefault(self.path, State())
+        state.counters = state.counters or list(counters)
+        return state
+
+    def restart(self) -> None:
+        """Forget where this step and those before it stand."""
+        for path in self.states:
+            if f"{path}.".startswith(f"{self.path}."):
+                self.states[path] = State()
+
+    def scope(self) -> sample.Scope:
+        """For `sample_rng`: store an item's address, in a tuple, to its cell."""
+        return sample.Scope((self.key, self.path, self.laps), [()])
+
+    def uniforms(self, start: int) -> Iterator[float]:
+        """Random numbers in [0, 1) that can be taken up at any count."""
+        block, offset = divmod(start, _BLOCK)
+        while True:
+            rng = keyed_rng(self.key, self.path, self.laps, "uniforms", block)
+            yield from rng.random(_BLOCK)[offset:].tolist()
+            block, offset = block + 1, 0
+
+    def items(self, pairs: Pairs) -> Iterator[Any]:
+        """The end of a pipe. The steps' scopes do not outlast a pull."""
+        current = sample.current
+        while True:
+            token = current.set(current.get())
+            try:
+                pair = next(pairs, None)
+            finally:
+                current.reset(token)
+            if pair is None:
+                return
+            yield pair[1]
+
+
+def _tupled(value: Any) -> Any:
+    """JSON turns tuples into lists, but addresses are keys."""
+    return tuple(map(_tupled, value)) if isinstance(value, list | tuple) else value
+
+
+def group(addresses: set[Address]) -> dict[Any, set[Address]]:
+    """Addresses of the form (outer, inner), by outer."""
+    groups: dict[Any, set[Address]] = {}
+    for outer, inner in addresses:
+        groups.setdefault(outer, set()).add(inner)
+    return groups

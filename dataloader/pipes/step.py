@@ -1,0 +1,126 @@
+"""What the engine needs of a pipe. A subclass with `__iter__` gets it all by replaying."""
+
+import collections
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+from dataloader.pipes.run import Address, Pairs, Run, State
+from dataloader.seeding import sample
+from dataloader.seeding.generators import generator_types
+
+
+class Step:
+    """To add a step: keep its inputs in attributes, and override `produce` and `recall`."""
+
+    splits_itself: bool | None = None
+    """Whether a source picks its own part for each worker. None lets its code tell."""
+    splits_with_inputs = False
+    """Whether it gives each item once in all when each worker has a part of its inputs."""
+
+    def reset(self) -> None:
+        """Called before each pass, but not before one that resumes a pickle. Set up lazily here."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the sources that take one."""
+        for source in self.inputs():
+            source.set_epoch(epoch)
+
+    def generate(self) -> Iterable[Any]:
+        """The items of a source, or of a user's `__iter__`."""
+        raise NotImplementedError(f"{type(self).__name__} must define __iter__")
+
+    def inputs(self) -> list["Step"]:
+        found: list[Step] = []
+        self._with_inputs(lambda source: found.append(source) or source)  # type: ignore[func-returns-value]
+        return found
+
+    def rebuilt(self, change: Callable[["Step"], "Step"]) -> Self:
+        """A copy on changed inputs."""
+        clone = object.__new__(type(self))
+        vars(clone).update(self._with_inputs(change))
+        return clone
+
+    def _with_inputs(self, change: Callable[["Step"], "Step"]) -> dict[str, Any]:
+        def visit(value: Any) -> Any:
+            if type(value) in (list, tuple) and value and isinstance(value[0], Step):
+                return type(value)(map(visit, value))
+            return change(value) if isinstance(value, Step) else value
+
+        return {name: visit(value) for name, value in vars(self).items()}
+
+    def walk(self) -> Iterator["Step"]:
+        yield self
+        for source in self.inputs():
+            yield from source.walk()
+
+    def is_endless(self) -> bool:
+        return self.splits_with_inputs and any(source.is_endless() for source in self.inputs())
+
+    def is_source(self) -> bool:
+        """Whether its items come from `generate`, and so from code that the engine cannot see."""
+        return type(self).produce is Step.produce
+
+    def survives_a_crash(self) -> bool:
+        return not self.is_source() and all(source.survives_a_crash() for source in self.inputs())
+
+    def count_pass(self) -> None:
+        """Called in the parent when a loader is about to read this step."""
+
+    def open(self, run: Run) -> Pairs:
+        """The step's items, from where its state in `run` says."""
+        state = run.state()
+        if state.attributes is None:
+            self.reset()
+            state.attributes = self.snapshot() if run.by_itself and self.is_source() else {}
+        elif self.is_source():  # restored from a pickle, and about to replay
+            vars(self).update(state.attributes)
+            state.attributes = self.snapshot()
+        return self.produce(run)
+
+    def snapshot(self) -> dict[str, Any]:
+        """The attributes that a replay of `generate` has to start from."""
+        containers = list, dict, set, collections.deque
+        copies = dict.fromkeys(containers, copy.copy) | dict.fromkeys(
+            generator_types(), copy.deepcopy
+        )
+        own = ((name, value) for name, value in vars(self).items() if not name.startswith("_pipe_"))
+        return {name: copies[type(v)](v) if type(v) in copies else v for name, v in own}
+
+    def produce(self, run: Run) -> Pairs:
+        counters = run.state(0).counters
+        for pair in self.numbered(run, counters[0]):
+            counters[0] = pair[0] + 1
+            yield pair
+
+    def numbered(self, run: Run, start: int) -> Pairs:
+        scope = run.scope()
+        sample.current.set(scope)
+        for pair in enumerate(itertools.islice(self.generate(), start, None), start):
+            yield pair
+            sample.current.set(scope)
+
+    def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
+        """The items at `addresses`, with as little reading as can be."""
+        self.reset()
+        pairs = itertools.islice(self.numbered(run, 0), max(addresses) + 1)
+        return check_found({at: item for at, item in pairs if at in addresses}, addresses, self)
+
+
+def refill(state: State, source: Step, run: Run) -> State:
+    """Bring back the buffer of a checkpoint. `run` is that of `source`."""
+    if state.missing:
+        items = source.recall(run, set(state.missing))
+        state.buffer[:], state.missing = [(at, items[at]) for at in state.missing], []
+    return state
+
+
+def check_found(
+    found: dict[Address, Any], wanted: set[Address], source: object
+) -> dict[Address, Any]:
+    if len(found) < len(wanted):
+        raise RuntimeError(
+            f"cannot resume: {source!r} has fewer items than when the state was saved"
+        )
+    return found

@@ -1,0 +1,48 @@
+import gc
+import multiprocessing
+from multiprocessing import forkserver, resource_sharer
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.helpers import START_METHODS, Resources, eventually
+
+pytest_plugins = ["tests.flaky_plugin", "pytester"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def multiprocessing_helpers():
+    """These stay for the life of a program, so they start before anything is counted."""
+    multiprocessing.set_forkserver_preload(["dataloader", "pytest", "hypothesis"])
+    forkserver.ensure_running()
+    multiprocessing.Value("i")  # opens the heap of shared values
+
+
+@pytest.fixture(autouse=True)
+def no_leaks():
+    """Fails a test that leaves a process, a descriptor or a shared-memory name behind."""
+    before = Resources.now()
+    yield
+    resource_sharer.stop()  # started by multiprocessing when a descriptor crosses a queue
+
+    def left_behind():
+        if Resources.now().beyond(before):
+            gc.collect()
+        return Resources.now().beyond(before)
+
+    eventually(lambda: not left_behind(), fail=False)
+    assert not left_behind()
+
+
+@pytest.fixture(params=START_METHODS)
+def start_method(request):
+    return request.param
