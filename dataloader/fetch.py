@@ -78,7 +78,7 @@ class Fetcher:
         dataset, keep = self._dataset, samples.append
         if self._bulk:
             dataset = _OneByOne(self._job.dataset)
-        for cell[0], index in rest:  # noqa: B020
+        for cell[0], index in rest:
             try:
                 keep(dataset[index])
             except self._job.skip_errors as error:

@@ -119,7 +119,7 @@ class Gatherer:
         fields = _parts(dataset, role)
         if isinstance(fields, dict):
             return {key: self._pick(field, rows, where) for key, field in fields.items()}
-        return tuple([self._pick(field, rows, where) for field in fields])  # noqa: C409
+        return tuple([self._pick(field, rows, where) for field in fields])
 
     def _pick_across(self, dataset: Any, rows: Indices, where: Indices) -> Any:
         ends = dataset.cumulative_sizes

@@ -16,7 +16,7 @@ from dataloader.engine import sources
 from dataloader.engine.crew import Crew, MakeExecutor
 from dataloader.engine.epoch import Pass, Plan
 from dataloader.engine.epoch_sync import call_set_epoch
-from dataloader.engine.messages import Epoch, Job
+from dataloader.engine.messages import Backend, Epoch, Job
 from dataloader.engine.processes.executor import ProcessExecutor
 from dataloader.iterator import Batches
 from dataloader.progress import IndexProgress, Progress, StreamProgress
@@ -130,8 +130,9 @@ class DataLoader(Generic[T_co]):
         self._catalog, self._crew, self._counters = Catalog(), Crew(), stats.Counters()
         self._advised: set[str] = set()
         self._announce: int | None = None
-        if backend is not None:
-            self._make_executor()  # fails now if Ray is missing
+        if backend == "ray":
+            backend = importlib.import_module("dataloader.ray").RayOptions()
+        self._backend: Backend | None = backend and backend.make_backend()
         self._fixed = True
 
     def _default_sampler(self) -> Any:
@@ -200,6 +201,8 @@ class DataLoader(Generic[T_co]):
     def close(self) -> None:
         """Stop all workers and iterators. Iterating again starts new ones."""
         self._crew.close()
+        if self._backend is not None:
+            self._backend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -351,15 +354,10 @@ class DataLoader(Generic[T_co]):
         )
 
     def _make_executor(self) -> MakeExecutor:
-        if self.backend is None:
-            context = self.multiprocessing_context or options.default_context()
-            return functools.partial(ProcessExecutor, context=context, counters=self._counters)
-        backend = (
-            importlib.import_module("dataloader.ray").RayOptions()
-            if self.backend == "ray"
-            else self.backend
-        )
-        return backend.make_executor  # type: ignore[no-any-return]
+        if self._backend is not None:
+            return self._backend.make_executor
+        context = self.multiprocessing_context or options.default_context()
+        return functools.partial(ProcessExecutor, context=context, counters=self._counters)
 
     def _make_stage(self) -> Any:
         if not self.pin_memory and self.device is None:

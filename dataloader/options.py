@@ -126,7 +126,7 @@ def _check_values(options: dict[str, Any]) -> None:
         require_handle(options["generator"])
     resolve_skip_errors(options["skip_errors"])
     backend = options["backend"]
-    if backend not in (None, "ray") and not hasattr(backend, "make_executor"):
+    if backend not in (None, "ray") and not hasattr(backend, "make_backend"):
         raise ValueError(
             f'backend must be None, "ray" or a dataloader.ray.RayOptions, not {backend!r}'
         )

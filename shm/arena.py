@@ -113,6 +113,11 @@ class Arena:
         block.home = None
         return block.place
 
+    def view(self, place: Place) -> Bytes:
+        """The bytes of a block that is lent, for a consumer that cannot map it."""
+        number, offset, size = place
+        return self._extents[number].mapping.bytes()[offset : offset + size]
+
     def take_back(self, place: Place, emptied: bool = False) -> None:
         """`emptied` says that the consumer has freed the block's pages."""
         self._returned.append((place, emptied))

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shm.arena import LARGE, Arena, Block, Place
-from shm.leases import Ledger
 from shm.segment import Bytes, address_of, root_of
 
 Reduced = tuple[Any, ...]
@@ -153,11 +152,11 @@ class Packer:
         return root_of(memory).base  # type: ignore[return-value]
 
 
-def unpack(packet: Packet, ledger: Ledger) -> Any:
+def unpack(packet: Packet, lease: Callable[[Place], Bytes]) -> Any:
     """The packed object. Its large arrays are views of leased blocks, and the rest are copies."""
     data, places, ranges = packet
     if not places:
         return pickle.loads(data)  # type: ignore[arg-type]
-    blocks = [ledger.lease(place) for place in places]
+    blocks = [lease(place) for place in places]
     buffers: list[Any] = [blocks[number][start:stop] for number, start, stop in ranges]
     return pickle.loads(buffers.pop() if data is None else data, buffers=buffers)

@@ -127,3 +127,10 @@ def usable_cpus(
                 if quota not in ("max", "-1"):
                     cpus = min(cpus, math.ceil(int(quota) / int(period)))
     return cpus
+
+
+def seconds_queued() -> float:
+    """How long this thread has been ready to run with no CPU free, or 0 if that is not kept."""
+    with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb") as file:
+        return int(file.read().split()[1]) / 1e9
+    return 0.0

@@ -12,6 +12,7 @@ from dataloader.engine.inline import InlineExecutor
 from dataloader.engine.messages import Epoch, Executor, Job
 from dataloader.seeding.catalog import FEW
 from dataloader.seeding.search import Survey, survey
+from shm.pickling import number_classes
 
 MakeExecutor = Callable[[Job, Survey], Executor]
 
@@ -33,10 +34,13 @@ class Team:
         many = job.reseed and len(job.catalog.to_reseed()) > FEW
         self.by_worker = many or job.worker_init_fn is not None or "get_worker_info" in found.names
         """Whether it matters which worker gets a batch."""
-        self._sync = EpochSync(found.epoch_parts) if persistent else None
         self._started = False
         found.seen = {}
+        job.class_numbers.update(number_classes(found.classes))
         self.executor = make_executor(job, found) if job.num_workers else InlineExecutor(job, found)
+        self._sync = (
+            EpochSync(found.epoch_parts, self.executor.shares_memory) if persistent else None
+        )
         self.user: weakref.ref[User] | None = None
         lifecycle.registry.add(self.executor)
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Protocol
 
 from dataloader.engine import lifecycle
 from dataloader.engine.crew import Crew, MakeExecutor, Team
@@ -93,7 +93,7 @@ class Pass:
             plan.prefetch_factor if self._workers else 1,
             adaptive=plan.adaptive and plan.source.predictable and self._workers > 0,
             in_order=plan.in_order,
-            rotate=plan.in_order and (plan.job.stream or team.by_worker) or not self._workers,
+            rotate=(plan.in_order and (plan.job.stream or team.by_worker)) or not self._workers,
         )
         if self._workers:
             self._deal()
@@ -211,8 +211,8 @@ class Pass:
     def _wait(self, asked: float) -> None:
         if (
             self._ended is not None
-            or lifecycle.registry.exiting
-            and threading.current_thread().daemon
+            or (lifecycle.registry.exiting
+            and threading.current_thread().daemon)
         ):
             self._ended = self._ended or "was closed"
             self._next(asked)  # raises
@@ -282,7 +282,7 @@ class Pass:
         self._team.executor.submit(worker, list(self._scheduler.queues[worker].values()))
 
     def _heed(self, notes: Notes) -> None:
-        for self._last_skipped in notes.skipped:  # noqa: B020
+        for self._last_skipped in notes.skipped:
             logger.warning("skipped %s", self._last_skipped)
         self._skipped += len(notes.skipped)
         self._plan.counters.skipped += len(notes.skipped)

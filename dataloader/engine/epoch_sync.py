@@ -38,11 +38,10 @@ def _summary(value: Any, depth: int = 0) -> Any:
     if isinstance(value, generator_types()):
         return [id(value)]
     if hasattr(type(value), "__array__") and getattr(value, "ndim", None) is not None:
-        shared = getattr(value, "is_shared", bool)() and type(value).__module__.startswith("torch")
         with contextlib.suppress(Exception):
             array = np.asarray(value)
             probes = array.flat[:: max(array.size // _PROBES, 1)]
-            return None if shared else [id(value), array.shape, probes.tobytes()]
+            return [id(value), array.shape, probes.tobytes()]
     if type(value) not in (list, tuple, dict) or depth > 2:
         return None
     step = max(len(value) // _PROBES, 1)
@@ -54,8 +53,8 @@ def _summary(value: Any, depth: int = 0) -> Any:
 class EpochSync:
     """Watches the plain attributes of the parts of a dataset that have a `set_epoch`."""
 
-    def __init__(self, parts: dict[str, Any]) -> None:
-        self._parts = parts
+    def __init__(self, parts: dict[str, Any], shares_memory: bool) -> None:
+        self._parts, self._shares_memory = parts, shares_memory
         self._last = self._take()
 
     def _take(self) -> dict[tuple[str, str], tuple[Any, Any]]:
@@ -64,6 +63,7 @@ class EpochSync:
             (path, name): (value, _summary(value))
             for path, part in self._parts.items()
             for name, value in attributes(part).items()
+            if not (self._shares_memory and hasattr(type(value), "is_shared") and value.is_shared())
         }
 
     def changes(self, announce: int | None) -> bytes:

@@ -14,7 +14,7 @@ from dataloader.seeding.inspection import attributes, class_name, names_in
 Dumps = Callable[[Any], object]
 
 
-class WorkerTraceback(Exception):  # noqa: N818
+class WorkerTraceback(Exception):
     """Shown as the cause of a worker's exception, since a traceback cannot be pickled."""
 
 

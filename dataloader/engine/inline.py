@@ -6,11 +6,11 @@ from dataloader.seeding.search import Survey
 
 
 class InlineExecutor:
+    shares_memory = True
+
     def __init__(self, job: Job, found: Survey) -> None:
         self._worker = make_worker(job, found, None, [-1])
         self._tasks: list[Task] = []
-        if job.probe:
-            job.probe.start(None)
 
     def begin(self, worker: int, epoch: Epoch) -> None:
         self._worker.begin(epoch)

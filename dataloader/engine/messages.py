@@ -6,17 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from dataloader.seeding.catalog import Catalog
+from dataloader.seeding.search import Survey
 
 
 class Probe(Protocol):
     """A profiler's agent in a worker."""
 
-    def start(self, worker: int | None) -> None: ...
     def watch(self, dataset: Any) -> Any:
         """A stand-in for an indexed dataset, which times each sample."""
 
-    def batch_done(self) -> None: ...
-    def stop(self) -> None: ...
+    def enter(self) -> None:
+        """The worker starts on a task."""
+
+    def leave(self) -> None: ...
+
+    def report(self) -> Any:
+        """What it has found since its last report, if one is due."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +106,7 @@ class Notes:
 
     skipped: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
+    profile: Any = None
     orders: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each order that the dataset made on first use, a hash of its items and of their order."""
 
@@ -115,10 +121,10 @@ class Result:
     began: float = 0.0
     fetch: float = 0.0
     collate: float = 0.0
+    transfer: float = 0.0
     position: dict[str, Any] | None = None
     """What has changed in the position of the worker's stream."""
     notes: Notes | None = None
-    transfer: float = 0.0
     nbytes: int = 0
     worker: int = 0
 
@@ -145,6 +151,9 @@ class Death(NamedTuple):
 class Executor(Protocol):
     """Runs `Worker`s somewhere. Each takes its tasks in order, and answers each exactly once."""
 
+    shares_memory: bool
+    """Whether workers see the parent's writes to shared tensors."""
+
     def begin(self, worker: int, epoch: Epoch) -> None:
         """Start the worker unless it runs. Tasks from before this call get no answer."""
 
@@ -163,3 +172,10 @@ class Executor(Protocol):
 
     def close(self) -> None:
         """End the workers and free everything. It may be called again."""
+
+
+class Backend(Protocol):
+    """Makes a loader's executors, and holds what they have in common until `close`."""
+
+    def make_executor(self, job: Job, found: Survey) -> Executor: ...
+    def close(self) -> None: ...

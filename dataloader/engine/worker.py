@@ -96,6 +96,8 @@ class Worker:
             self._introduce()
             self._reseeder.plan()
         token = sample.current.set(self._scope)
+        if probe := self._job.probe:
+            probe.enter()
         try:
             if self._borrow:
                 with self._borrow:
@@ -108,12 +110,14 @@ class Worker:
                 result.status, self._broken = Status.FATAL, result.value
         finally:
             sample.current.reset(token)
+            if probe:
+                probe.leave()
+        if probe and (profile := probe.report()):
+            self._note().profile = profile
         if self._skipped:
             self._note().skipped = self._skipped.copy()
             self._skipped.clear()
         result.notes, self._notes = self._notes, None
-        if self._job.probe:
-            self._job.probe.batch_done()
         try:
             return result
         finally:

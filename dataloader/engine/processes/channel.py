@@ -9,6 +9,9 @@ import weakref
 from collections import deque
 from typing import Any, Protocol
 
+BEGIN, TASKS, SEGMENT, RESULT = range(4)
+"""The first field of each message. Messages are plain tuples, which pickle fastest."""
+
 _LENGTH = struct.Struct("Q")
 _ANCILLARY = socket.CMSG_SPACE(64 * 4)
 # As plain ints: operations on the enums take longer than the system call.

@@ -1,6 +1,7 @@
 """The life of a worker process."""
 
 import contextlib
+import functools
 import gc
 import os
 import select
@@ -12,21 +13,17 @@ from multiprocessing.connection import Connection
 from time import perf_counter
 from typing import Any
 
-from dataloader.bridge import torch_support
-from dataloader.engine import failures, native_threads
-from dataloader.engine.messages import Job, Result, Status, Task
+from dataloader.engine import native_threads
+from dataloader.engine.messages import Job, Task
 from dataloader.engine.processes.board import OFFSET, PASS, TASK, Board
-from dataloader.engine.processes.channel import Channel
-from dataloader.engine.worker import Worker, make_worker
-from dataloader.seeding.search import Survey, survey
-from shm import arena, system
+from dataloader.engine.processes.channel import BEGIN, RESULT, SEGMENT, Channel
+from dataloader.engine.wire import Responder, take_stock
+from dataloader.seeding.search import Survey
+from shm import system
 from shm.parcel import Packed
-from shm.pickling import Packer
-
-BEGIN, TASKS, SEGMENT, RESULT = range(4)
-"""The first field of each message. The rest are plain tuples, which pickle fastest."""
 
 TRIM_SECONDS = 2.0
+"""Pages of the arena that stay unused for one to two such periods are given back."""
 
 
 @dataclass
@@ -49,14 +46,14 @@ def main(
     channel = Channel(end)
     _leave_the_terminal()
     board.attend()
-    system.keep_freed_memory()
     with contextlib.suppress(EOFError, ConnectionError):
         first: list[Any] = []
         while not first:
             first = channel.receive(wait=True)
         # The parent has armed it by now, for this process alone. Widen it to the descendants.
         system.kill_on_hangup(lifeline.fileno(), -os.getpid())
-        _Server(payload, number, channel, board).serve(first)
+        responder = Responder(functools.partial(_settle, payload), number, board.cells[OFFSET:])
+        _Server(responder, channel, board).serve(first)
 
 
 def _leave_the_terminal() -> None:
@@ -72,11 +69,7 @@ def _leave_the_terminal() -> None:
 
 def _settle(payload: Inheritance | Packed) -> tuple[Job, Survey]:
     if isinstance(payload, Packed):
-        job = payload.load()
-        found = survey(job.roots())
-        job.catalog.update(found, scan=job.reseed)
-        native_threads.limit(native_threads.find_libraries())
-        return job, found
+        return take_stock(payload.load())
     gc.freeze()  # a collection would write to every inherited object, and so copy its page
     native_threads.limit(payload.libraries)
     for fd, offset in payload.file_offsets.items():
@@ -86,51 +79,29 @@ def _settle(payload: Inheritance | Packed) -> tuple[Job, Survey]:
 
 
 class _Server:
-    def __init__(
-        self, payload: Inheritance | Packed, number: int, channel: Channel, board: Board
-    ) -> None:
-        self._number, self._channel, self._cells = number, channel, board.cells
+    def __init__(self, responder: Responder, channel: Channel, board: Board) -> None:
+        self._responder, self._arena = responder, responder.arena
+        self._channel, self._cells = channel, board.cells
         self._tasks: deque[Task] = deque()
         self._pass = 0
-        self._arena = arena.Arena()
-        self._job: Job | None = None
-        self._worker: Worker | Exception
-        try:
-            self._job, found = _settle(payload)
-            self._worker = make_worker(self._job, found, number, board.cells[OFFSET:])
-        except Exception as error:
-            error.add_note("Raised while a worker was unpickling the dataset and its functions.")
-            self._worker = error
-        self._packer = Packer(self._arena, self._job.class_numbers if self._job else {})
-        self._knows_torch = False
         self._trimmed = perf_counter()
-        arena.use(self._arena)
 
     def serve(self, messages: list[Any]) -> None:
-        probe = self._job and self._job.probe
-        if probe:
-            probe.start(self._number)
-        try:
-            while True:
-                for message in messages:
-                    self._take(message)
-                lent = self._tasks and self._answer(self._tasks.popleft())
-                if self._tasks:
-                    # Blocks may have come back, and reusing them keeps the working set small.
-                    messages = self._channel.receive(wait=False) if lent else []
-                else:
-                    messages = self._wait()
-        finally:
-            if probe:
-                probe.stop()
+        while True:
+            for message in messages:
+                self._take(*message)
+            lent = self._tasks and self._answer(self._tasks.popleft())
+            if self._tasks:
+                # Blocks may have come back, and reusing them keeps the working set small.
+                messages = self._channel.receive(wait=False) if lent else []
+            else:
+                messages = self._wait()
 
-    def _take(self, message: tuple[Any, ...]) -> None:
-        kind, *fields = message
+    def _take(self, kind: int, *fields: Any) -> None:
         if kind == BEGIN:
             self._pass, epoch = fields
             self._tasks.clear()
-            if isinstance(self._worker, Worker):
-                self._worker.begin(epoch)
+            self._responder.begin(epoch)
         else:
             returns, tasks = fields
             for place, emptied in returns:
@@ -151,46 +122,13 @@ class _Server:
         if cells[PASS] != self._pass:
             return False
         cells[TASK] = task.number
-        if isinstance(self._worker, Worker):
-            result = self._worker.run(task)
-        else:
-            result = Result(task.number, Status.FATAL, self._worker)
-        loaded = perf_counter()
-        packet = self._pack(result)
+        answer = self._responder.answer(task)
         while self._arena.opened:
             segment, size = self._arena.opened.pop(0)
             self._channel.send((SEGMENT, size), segment.fd)
-        r, now = result, perf_counter()
-        header = (
-            r.number,
-            r.status,
-            None,
-            r.samples,
-            r.began,
-            r.fetch,
-            r.collate,
-            r.position,
-            r.notes,
-        )
-        self._channel.send((RESULT, self._pass, packet, *header, now - loaded))
+        self._channel.send((RESULT, self._pass, answer))
         cells[TASK] = cells[OFFSET] = -1
-        if now - self._trimmed > TRIM_SECONDS:
+        if (now := perf_counter()) - self._trimmed > TRIM_SECONDS:
             self._trimmed = now
             self._arena.trim()
-        return bool(packet[1])
-
-    def _pack(self, result: Result) -> Any:
-        if not self._knows_torch and (torch := torch_support()):
-            self._knows_torch = True
-            self._packer.extend(torch.batch_reducers())
-        if result.status < Status.ERROR:
-            try:
-                self._packer.pickle(result.value)
-            except Exception as error:
-                roots = {"batch": result.value}
-                result.value = failures.explain_pickling(error, roots, self._packer.pickle)
-                result.status = Status.FATAL if self._job and self._job.stream else Status.ERROR
-        if result.status >= Status.ERROR:
-            self._packer.pickle(failures.capture(result.value, self._number))
-        result.value = None  # before sealing, or every block would look as if it were still in use
-        return self._packer.seal()
+        return bool(answer[0][1])

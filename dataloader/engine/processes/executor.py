@@ -18,6 +18,8 @@ _READ, _WRITE = select.POLLIN, select.POLLOUT
 
 
 class ProcessExecutor:
+    shares_memory = True
+
     def __init__(self, job: Job, found: Survey, context: Any, counters: Counters) -> None:
         self._launcher = Launcher(job, found, context)
         self._counters = counters

@@ -6,17 +6,15 @@ import signal
 import socket
 import time
 from multiprocessing.connection import Connection
-from time import perf_counter
 from typing import Any
 
 import psutil
 
-from dataloader.engine.messages import Epoch, Result, Status, Task
+from dataloader.engine.messages import Epoch, Result, Task
 from dataloader.engine.processes.board import PASS, Board
-from dataloader.engine.processes.channel import Channel
-from dataloader.engine.processes.child import BEGIN, SEGMENT, TASKS
+from dataloader.engine.processes.channel import BEGIN, SEGMENT, TASKS, Channel
+from dataloader.engine.wire import open_answer
 from shm.leases import Ledger
-from shm.pickling import unpack
 
 _ASK_SECONDS, _TERMINATE_SECONDS = 1.0, 0.4
 
@@ -65,27 +63,11 @@ class Handle:
                 self.ledger.attach(self.channel.descriptors[0], message[1])
                 os.close(self.channel.descriptors.popleft())
             elif message[1] == self._pass:
-                results.append(self._open(Result(*message[3:]), message[2]))
+                results.append(open_answer(message[2], self.number, self.ledger.lease))
             else:
-                for place in message[2][1]:  # of an abandoned pass: the lease ends at once
+                for place in message[2][0][1]:  # of an abandoned pass: the lease ends at once
                     self.ledger.lease(place)
         return results
-
-    def _open(self, result: Result, packet: Any) -> Result:
-        began = perf_counter()
-        try:
-            result.value = unpack(packet, self.ledger)
-            if result.status >= Status.ERROR:
-                result.value = result.value.rebuild()
-        except Exception as error:
-            error.add_note(f"Raised while unpickling a batch from worker {self.number}.")
-            result.status, result.value = max(result.status, Status.ERROR), error
-        result.nbytes = len(packet[0] or b"")
-        for _, _, size in packet[1]:
-            result.nbytes += size
-        result.worker = self.number
-        result.transfer += perf_counter() - began
-        return result
 
     def dismiss(self) -> None:
         if self._dismissed is None:

@@ -21,7 +21,6 @@ from dataloader.seeding.search import Survey
 from dataloader.streams import ManagedStream, shipping
 from shm import Storage, system
 from shm.parcel import Packed, Parcel
-from shm.pickling import number_classes
 
 _SHORTAGES = {
     errno.EMFILE: "descriptors (see `ulimit -n`)",
@@ -36,7 +35,6 @@ class Launcher:
     def __init__(self, job: Job, found: Survey, context: Any) -> None:
         self._job, self._found, self._context = job, found, context
         self.method: str = context.get_start_method()
-        job.class_numbers.update(number_classes(found.classes))
         with explain_shortage():
             Storage.share_with_workers(found.storages)
         torch = torch_support()

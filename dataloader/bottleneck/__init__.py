@@ -1,0 +1,1 @@
+"""`python -m dataloader.bottleneck script.py` says why a training loop waits."""

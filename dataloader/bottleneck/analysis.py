@@ -1,0 +1,99 @@
+"""From figures to a verdict and one suggestion, as plain data."""
+
+import heapq
+import os
+from typing import Any
+
+import dataloader
+import shm
+from dataloader.bottleneck.probe import Function
+from dataloader.bottleneck.recorder import LoaderRecord, Times
+from dataloader.distributed import cpus_per_rank
+from dataloader.stats import Stats
+
+_OUR_CODE = (*(os.path.dirname(p.__file__ or "") + os.sep for p in (dataloader, shm)), "<frozen ")
+_TORCH_LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
+_HARDLY = 0.2  # a loop that waits for less of its time is not held up by the loader
+
+
+def analyse(records: list[LoaderRecord], script: Times) -> dict[str, Any]:
+    stock = [
+        seconds
+        for (file, _, name), seconds in script.cumulative.items()
+        if file.endswith(_TORCH_LOADER)
+        and name in ("_BaseDataLoaderIter.__next__", "DataLoader.__iter__")
+    ]
+    # Importing is no part of the training step.
+    own = {
+        function: s for function, s in script.own.items() if function[2] != "<module>" or s > 0.5
+    }
+    return {
+        "loaders": [_analyse_loader(record) for record in records],
+        "script": _hottest(own),
+        "stock_torch_loader_seconds": sum(stock) if stock else None,
+    }
+
+
+def _hottest(times: dict[Function, float], count: int = 10) -> list[dict[str, Any]]:
+    theirs = ((s, f) for f, s in times.items() if not f[0].startswith(_OUR_CODE))
+    return [
+        {"function": name, "file": file, "line": line, "seconds": seconds}
+        for seconds, (file, line, name) in heapq.nlargest(count, theirs)
+    ]
+
+
+def _analyse_loader(record: LoaderRecord) -> dict[str, Any]:
+    stats = record.counters.snapshot()
+    elapsed = stats.elapsed or 1e-9
+    verdict, hottest = _verdict(stats, stats.waited / elapsed), _hottest(record.times.own)
+    workers = range(record.workers)
+    return {
+        "dataset": record.dataset,
+        "num_workers": record.workers,
+        "batch_size": record.batch_size,
+        "verdict": verdict,
+        "waited_share": stats.waited / elapsed,
+        "suggestion": _suggest(verdict, record, stats, hottest),
+        "stats": stats.as_dict(),
+        "busy_shares": [min(record.busy_by_worker[worker] / elapsed, 1) for worker in workers],
+        "slowest_samples": [{"index": index, "seconds": s} for s, index in record.slowest],
+        "own": hottest,
+        "cumulative": _hottest(record.times.cumulative),
+    }
+
+
+def _verdict(stats: Stats, waited_share: float) -> str:
+    if waited_share < _HARDLY:
+        return "the training step"
+    if stats.starting > stats.waited / 2:
+        return "starting workers"
+    stages = {"the dataset": stats.fetch, "collation": stats.collate, "transfer": stats.transfer}
+    return max(stages, key=stages.__getitem__)
+
+
+def _suggest(verdict: str, record: LoaderRecord, stats: Stats, hottest: list[Any]) -> str:
+    workers, cpus = record.workers, max(cpus_per_rank(), 1)
+    if verdict == "the training step":
+        needed = int(2 * (stats.fetch + stats.collate + stats.transfer) / (stats.elapsed or 1)) + 1
+        if needed < workers:
+            return f"num_workers={needed} would keep up, and leave more CPU to the training step."
+        return "nothing in the loader: it keeps up. Look at the script's hottest functions."
+    if verdict == "starting workers":
+        if stats.epochs > 1 and not record.persistent:
+            return f"persistent_workers=True, which starts them once and not {stats.epochs} times."
+        return "num_workers=0: this run is too short to pay for starting them."
+    if verdict == "transfer":
+        return "send fewer, larger arrays: raise batch_size, and return arrays instead of objects."
+    waiting = record.blocked / record.busy if record.busy else 0
+    if waiting > 0.5:
+        reason = f"the work is {waiting:.0%} waiting, not computing."
+        threads = min(record.batch_size or 1, max(16, 2 * record.threads))
+        if verdict == "the dataset" and not record.stream and threads > record.threads:
+            return f"threads_per_worker={threads}: {reason}"
+        return f"num_workers={max(2 * workers, 2)}: {reason}"
+    if workers < cpus:
+        return f"num_workers={cpus}: the work is computing, and this process may use {cpus} CPUs."
+    if workers > 2 * cpus:
+        return f"num_workers={cpus}: {workers} workers only compete for {cpus} CPUs."
+    name = hottest[0]["function"] if hottest else verdict
+    return f"make {name} faster: the workers already use every CPU."

@@ -1,0 +1,114 @@
+"""The part of the profiler that travels to workers. Its findings come back with the batches."""
+
+import cProfile
+import heapq
+import os
+from time import perf_counter, process_time
+from typing import Any, NamedTuple
+
+from shm import system
+
+Function = tuple[str, int, str]
+"""A file, a line and a name."""
+
+SLOWEST = 5
+
+_running: list[cProfile.Profile] = []
+
+
+def push(profile: cProfile.Profile) -> None:
+    """Only one profile can run at a time, so an inner one suspends the outer."""
+    if _running:
+        _running[-1].disable()
+    _running.append(profile)
+    profile.enable()
+
+
+def pop() -> None:
+    if _running:
+        _running.pop().disable()
+    if _running:
+        _running[-1].enable()
+
+
+def _forget_the_parents() -> None:
+    while _running:
+        _running.pop().disable()
+
+
+os.register_at_fork(after_in_child=_forget_the_parents)
+
+
+def new_profile() -> cProfile.Profile:
+    """Time in C functions counts for their caller, which has a file and a line."""
+    return cProfile.Profile(builtins=False)
+
+
+def drain(profile: cProfile.Profile) -> dict[Function, tuple[float, float]]:
+    """Each function's own and cumulative time."""
+    times = {
+        (code.co_filename, code.co_firstlineno, code.co_qualname): (
+            entry.inlinetime,
+            entry.totaltime,
+        )
+        for entry in profile.getstats()
+        if not isinstance(code := entry.code, str)
+    }
+    profile.clear()  # type: ignore[attr-defined, unused-ignore]
+    return times
+
+
+class Findings(NamedTuple):
+    functions: dict[Function, tuple[float, float]]
+    slowest: list[tuple[float, str]]
+    busy: float
+    blocked: float
+    """The part of `busy` in which the worker neither ran nor queued for a CPU."""
+
+
+class WorkerProbe:
+    def __init__(self) -> None:
+        self._profile = new_profile()
+        self._slowest: list[tuple[float, str]] = []
+        self._busy = self._blocked = self._due = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkerProbe, ()
+
+    def watch(self, dataset: Any) -> Any:
+        return _Timed(dataset, self._slowest)
+
+    def enter(self) -> None:
+        self._began, self._wanted_cpu = perf_counter(), process_time() + system.seconds_queued()
+        push(self._profile)
+
+    def leave(self) -> None:
+        pop()
+        wanted_cpu = process_time() + system.seconds_queued() - self._wanted_cpu
+        busy = perf_counter() - self._began
+        self._busy += busy
+        self._blocked += max(busy - wanted_cpu, 0)
+
+    def report(self) -> Findings | None:
+        if (now := perf_counter()) < self._due:
+            return None
+        findings = Findings(drain(self._profile), self._slowest.copy(), self._busy, self._blocked)
+        self._slowest.clear()
+        self._busy = self._blocked = 0.0
+        self._due = now + 50 * (perf_counter() - now)  # reporting takes 2% of the time at most
+        return findings
+
+
+class _Timed:
+    def __init__(self, dataset: Any, slowest: list[tuple[float, str]]) -> None:
+        self._dataset, self._slowest = dataset, slowest
+
+    def __getitem__(self, index: Any) -> Any:
+        began = perf_counter()
+        sample = self._dataset[index]
+        seconds, slowest = perf_counter() - began, self._slowest
+        if len(slowest) < SLOWEST:
+            heapq.heappush(slowest, (seconds, repr(index)))
+        elif seconds > slowest[0][0]:
+            heapq.heapreplace(slowest, (seconds, repr(index)))
+        return sample

@@ -1,0 +1,78 @@
+"""Collects, in the parent, what each loader and its workers report."""
+
+import heapq
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from dataloader.bottleneck.probe import SLOWEST, Findings, Function, WorkerProbe
+from dataloader.datasets import is_stream
+from dataloader.engine.messages import Result
+from dataloader.options import default_context
+from dataloader.stats import Counters
+
+TIMELINE_LIMIT = 100_000
+"""Batches of each loader that a trace shows."""
+
+
+class Span(NamedTuple):
+    """The story of one batch."""
+
+    number: int
+    worker: int
+    began: float
+    fetch: float
+    collate: float
+    asked: float
+    delivered: float
+
+
+class Times:
+    """Functions' times, summed over many profiles."""
+
+    def __init__(self) -> None:
+        self.own: dict[Function, float] = {}
+        self.cumulative: dict[Function, float] = {}
+
+    def add(self, functions: dict[Function, tuple[float, float]]) -> None:
+        for function, (own, cumulative) in functions.items():
+            self.own[function] = self.own.get(function, 0) + own
+            self.cumulative[function] = self.cumulative.get(function, 0) + cumulative
+
+
+class LoaderRecord:
+    def __init__(self, loader: Any, counters: Counters) -> None:
+        self.counters = counters
+        self.dataset, self.stream = type(loader.dataset).__name__, is_stream(loader.dataset)
+        self.workers, self.threads = int(loader.num_workers), loader.threads_per_worker
+        self.batch_size, self.persistent = loader.batch_size, loader.persistent_workers
+        self.start_method = (loader.multiprocessing_context or default_context()).get_start_method()
+        self.times = Times()
+        self.slowest: list[tuple[float, str]] = []
+        self.busy_by_worker: defaultdict[int, float] = defaultdict(float)
+        self.busy = self.blocked = 0.0
+        self.timeline: list[Span] = []
+
+    def add(self, r: Result, asked: float, delivered: float) -> None:
+        self.busy_by_worker[r.worker] += r.fetch + r.collate + r.transfer
+        if len(self.timeline) < TIMELINE_LIMIT:
+            span = r.number, r.worker, r.began, r.fetch, r.collate, asked, delivered
+            self.timeline.append(Span(*span))
+        if r.notes and isinstance(findings := r.notes.profile, Findings):
+            self.times.add(findings.functions)
+            by_index = {
+                index: seconds for seconds, index in sorted(self.slowest + findings.slowest)
+            }
+            self.slowest = heapq.nlargest(SLOWEST, ((s, index) for index, s in by_index.items()))
+            self.busy += findings.busy
+            self.blocked += findings.blocked
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.records: list[LoaderRecord] = []
+
+    def watch(self, loader: Any, counters: Counters) -> WorkerProbe:
+        if counters.listener is None:
+            self.records.append(LoaderRecord(loader, counters))
+            counters.listener = self.records[-1].add
+        return WorkerProbe()

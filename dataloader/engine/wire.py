@@ -1,0 +1,96 @@
+"""Results on their way from a worker to the caller, for executors that cross processes."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from dataloader.bridge import torch_support
+from dataloader.engine import failures, native_threads
+from dataloader.engine.messages import Epoch, Job, Result, Status, Task
+from dataloader.engine.worker import Worker, make_worker
+from dataloader.fetch import Cell
+from dataloader.seeding.search import Survey, survey
+from shm import arena, system
+from shm.arena import Place
+from shm.pickling import Packer, Packet, unpack
+from shm.segment import Bytes
+
+Answer = tuple[Packet, tuple[Any, ...]]
+"""A result's value, and its other fields as a plain tuple, which pickles fastest."""
+
+_ERROR = int(Status.ERROR)
+
+
+def take_stock(job: Job) -> tuple[Job, Survey]:
+    """For a job that has just been unpickled: its objects and the imports are new here."""
+    found = survey(job.roots())
+    job.catalog.update(found, scan=job.reseed)
+    native_threads.limit(native_threads.find_libraries())
+    return job, found
+
+
+class Responder:
+    """A worker in a process of its own. It answers every task, if only with an error."""
+
+    def __init__(self, load: Callable[[], tuple[Job, Survey]], number: int, cell: Cell) -> None:
+        system.keep_freed_memory()
+        self.arena = arena.Arena()
+        self._number, self._stream, self._knows_torch = number, False, False
+        self._worker: Worker | Exception
+        class_numbers = {}
+        try:
+            job, found = load()
+            self._worker = make_worker(job, found, number, cell)
+            self._stream, class_numbers = job.stream, job.class_numbers
+        except Exception as error:
+            error.add_note("Raised while a worker was unpickling the dataset and its functions.")
+            self._worker = error
+        self._packer = Packer(self.arena, class_numbers)
+        arena.use(self.arena)
+
+    def begin(self, epoch: Epoch) -> None:
+        if not isinstance(self._worker, Exception):
+            self._worker.begin(epoch)
+
+    def answer(self, task: Task) -> Answer:
+        if isinstance(self._worker, Exception):
+            r = Result(task.number, Status.FATAL, self._worker)
+        else:
+            r = self._worker.run(task)
+        loaded = perf_counter()
+        packet = self._pack(r)
+        times = r.began, r.fetch, r.collate, perf_counter() - loaded
+        return packet, (r.number, r.status, None, r.samples, *times, r.position, r.notes)
+
+    def _pack(self, result: Result) -> Packet:
+        if not self._knows_torch and (torch := torch_support()):
+            self._knows_torch = True
+            self._packer.extend(torch.batch_reducers())
+        if result.status < _ERROR:
+            try:
+                self._packer.pickle(result.value)
+            except Exception as error:
+                roots = {"batch": result.value}
+                result.value = failures.explain_pickling(error, roots, self._packer.pickle)
+                result.status = Status.FATAL if self._stream else Status.ERROR
+        if result.status >= _ERROR:
+            self._packer.pickle(failures.capture(result.value, self._number))
+        result.value = None  # before sealing, or every block would look as if it were still in use
+        return self._packer.seal()
+
+
+def open_answer(answer: Answer, worker: int, lease: Callable[[Place], Bytes]) -> Result:
+    began, packet, result = perf_counter(), answer[0], Result(*answer[1])
+    try:
+        result.value = unpack(packet, lease)
+        if result.status >= _ERROR:
+            result.value = result.value.rebuild()
+    except Exception as error:
+        error.add_note(f"Raised while unpickling a batch from worker {worker}.")
+        result.status, result.value = max(result.status, Status.ERROR), error
+    result.nbytes = len(packet[0] or b"")
+    for _, _, size in packet[1]:
+        result.nbytes += size
+    result.worker = worker
+    result.transfer += perf_counter() - began
+    return result

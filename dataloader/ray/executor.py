@@ -1,0 +1,152 @@
+"""The executor whose workers are Ray actors."""
+
+import contextlib
+import os
+import pickle
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import ray
+
+from dataloader.engine import failures
+from dataloader.engine.messages import Death, Epoch, Job, Result, Task, Whereabouts
+from dataloader.engine.wire import Answer, Responder, open_answer, take_stock
+from dataloader.ray.placement import Placement
+from dataloader.streams import shipping
+from shm import arena
+from shm.arena import Place
+from shm.segment import Bytes, finalize
+
+
+class _Actor:
+    def load(self, number: int, shipment: tuple[bytes, list[Bytes]]) -> None:
+        data, buffers = shipment
+        self._lent: list[Place] = []
+        # The object store is read-only and shared, but a transform may write to its arrays.
+        copies = (_writable(buffer) for buffer in buffers)
+        self._responder = Responder(
+            lambda: take_stock(pickle.loads(data, buffers=copies)),
+            number,
+            [-1],  # type: ignore[arg-type, unused-ignore]
+        )
+
+    def begin(self, epoch: Epoch) -> None:
+        self._responder.begin(epoch)
+
+    def run(self, task: Task) -> tuple[Answer, dict[Place, Bytes]]:
+        blocks = self._responder.arena
+        for place in self._lent:  # Ray has copied them by now
+            blocks.take_back(place)
+        answer = self._responder.answer(task)
+        self._lent = answer[0][1]
+        return answer, {place: blocks.view(place) for place in self._lent}
+
+
+def _writable(buffer: Bytes) -> Bytes:
+    copy = arena.empty(buffer.shape, buffer.dtype)
+    copy[:] = buffer
+    return copy
+
+
+def _ship(job: Job) -> tuple[bytes, list[Bytes]]:
+    buffers: list[pickle.PickleBuffer] = []
+    token = shipping.set(True)
+    try:
+        data = cloudpickle.dumps(job, 5, buffer_callback=buffers.append)
+    except Exception as error:
+        raise failures.explain_pickling(error, job.roots(), cloudpickle.dumps) from error
+    finally:
+        shipping.reset(token)
+    return data, [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+
+
+@dataclass
+class _Remote:
+    actor: Any
+    placed: Any
+    """Ready once the actor runs. None after that was seen."""
+    since: float = field(default_factory=time.monotonic)
+    pending: deque[tuple[int, Any]] = field(default_factory=deque)
+
+
+class RayExecutor:
+    shares_memory = False
+
+    def __init__(self, job: Job, placement: Placement) -> None:
+        self._placement = placement
+        self._shipment = ray.put(_ship(job))
+        self._class = ray.remote(_Actor)
+        self._remotes: dict[int, _Remote] = {}
+        self._lost: set[int] = set()
+        finalize(self, _stop, self._remotes, os.getpid())
+
+    def begin(self, worker: int, epoch: Epoch) -> None:
+        if worker not in self._remotes:
+            options = self._placement.actor_options(replacing=worker in self._lost)
+            actor = self._class.options(**options).remote()
+            self._remotes[worker] = _Remote(actor, actor.__ray_ready__.remote())
+            actor.load.remote(worker, self._shipment)
+        self._remotes[worker].actor.begin.remote(epoch)
+
+    def submit(self, worker: int, tasks: list[Task]) -> None:
+        remote = self._remotes[worker]
+        remote.pending.extend((task.number, remote.actor.run.remote(task)) for task in tasks)
+
+    def collect(self, timeout: float) -> list[Result | Death]:
+        # Only each worker's oldest, so that its results stay in order.
+        oldest = {r.pending[0][1]: worker for worker, r in self._remotes.items() if r.pending}
+        if not oldest:
+            return []
+        ready, _ = ray.wait(list(oldest), timeout=timeout)
+        if not ready and timeout:
+            self._check_placed()
+        return [self._fetch(oldest[reference]) for reference in ready]
+
+    def _fetch(self, worker: int) -> Result | Death:
+        remote = self._remotes[worker]
+        try:
+            answer, blocks = ray.get(remote.pending[0][1])
+        except ray.exceptions.RayError as error:
+            seen = self.locate(worker)._replace(started=True)
+            ray.kill(self._remotes.pop(worker).actor)
+            self._lost.add(worker)
+            return Death(worker, f"was lost ({type(error).__name__})", str(error), seen)
+        remote.pending.popleft()
+        return open_answer(answer, worker, lambda place: _writable(blocks[place]))
+
+    def _check_placed(self) -> None:
+        timeout = self._placement.timeout
+        for worker, remote in self._remotes.items():
+            if remote.placed is not None and ray.wait([remote.placed], timeout=0)[0]:
+                remote.placed = None
+            if remote.placed is not None and time.monotonic() - remote.since > timeout:
+                raise self._placement.refusal(
+                    f"Worker {worker} found no place in {timeout} seconds"
+                )
+
+    def locate(self, worker: int) -> Whereabouts:
+        remote = self._remotes[worker]
+        return Whereabouts(remote.placed is None, remote.pending[0][0] if remote.pending else None)
+
+    def rest(self) -> None:
+        for remote in self._remotes.values():
+            remote.pending.clear()
+
+    def dismiss(self) -> None:
+        pass  # `collect` never waits long, and `close` does not wait at all
+
+    def close(self) -> None:
+        self._shipment = None
+        _stop(self._remotes, os.getpid())
+
+
+def _stop(remotes: dict[int, _Remote], owner: int) -> None:
+    while remotes and owner == os.getpid():
+        _, remote = remotes.popitem()
+        if ray.is_initialized():  # else the call would start Ray anew
+            with contextlib.suppress(Exception):  # the cluster may have been replaced
+                ray.kill(remote.actor)
