@@ -1,0 +1,62 @@
+"""Two processes under Accelerate: a shuffled dataset, a stream, and both ways of resuming."""
+
+import sys
+
+from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.utils import set_seed
+
+from dataloader.torch import DataLoader, IterableDataset, get_worker_info
+from dataloader.torch.accelerate import use_in_accelerate
+from tests.integration.programs.common import Noisy, report
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        info, samples = get_worker_info(), Noisy()
+        return (samples[index] for index in range(info.id, len(samples), info.num_workers))
+
+
+def rows(batches):
+    return [{name: column.tolist() for name, column in batch.items()} for batch in batches]
+
+
+def prepare(dataset, **config):
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**config))
+    shuffle = isinstance(dataset, Noisy)
+    return accelerator, accelerator.prepare(DataLoader(dataset, 4, shuffle, num_workers=2))
+
+
+def main(folder):
+    use_in_accelerate()
+    set_seed(0)
+    accelerator, loader = prepare(Noisy())
+    report(folder, "epochs", [rows(loader), rows(loader)])
+    report(folder, "dispatched", rows(prepare(Stream())[1]))
+    report(folder, "sharded", rows(prepare(Stream(), dispatch_batches=False)[1]))
+
+    accelerator, loader = prepare(Noisy(), use_seedable_sampler=True)
+    loader.set_epoch(1)
+    whole = rows(loader)
+    loader.set_epoch(1)
+    report(folder, "skipped", [whole[2:], rows(accelerator.skip_first_batches(loader, 2))])
+
+    accelerator, loader = prepare(Noisy(), use_stateful_dataloader=True)
+    rows(loader)
+    batches = iter(loader)
+    next(batches), next(batches)
+    accelerator.save_state(f"{folder}/state")
+    rest = rows(batches)
+    accelerator.wait_for_everyone()
+    accelerator, loader = prepare(Noisy(), use_stateful_dataloader=True)
+    accelerator.load_state(f"{folder}/state")
+    report(folder, "restored", [rest, rows(loader)])
+
+    try:
+        prepare(Stream(), use_stateful_dataloader=True)
+    except ValueError as error:
+        report(folder, "refused", str(error))
+    accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
