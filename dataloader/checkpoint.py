@@ -14,15 +14,15 @@ class Layout(NamedTuple):
     """What a position depends on."""
 
     stream: bool
-    length: int | None
-    sampler: str | None
     batch_size: int | None
     drop_last: bool
-    workers: int | None
-    """Only for a stream."""
     rank: int
     world_size: int
-    distributed: bool
+    workers: int | None = None
+    """Only for a stream. The rest are only for an indexed dataset."""
+    length: int | None = None
+    sampler: str | None = None
+    distributed: bool = False
     """Whether the sampler is a stock distributed one, whose order any world size can take up."""
 
 
@@ -41,6 +41,11 @@ class History:
     """Whether the user has asked for the epoch of `latest` since loading it."""
     moved_on: bool = False
     """Whether the user has chosen the next epoch since `latest` began."""
+    _length: int | None = -1  # of the loader; -1 until it is needed, since users' code may be slow
+
+    def begin(self, progress: Progress, layout: Layout) -> None:
+        self.latest, self.layout, self._length = progress, layout, -1
+        self.resuming = self.pinned = self.moved_on = False
 
     def set_epoch(self, epoch: int) -> None:
         self.chosen = epoch
@@ -53,9 +58,10 @@ class History:
     ) -> dict[str, Any]:
         position = None
         if (latest := self.latest) is not None:
+            self._length = length() if self._length == -1 else self._length
             position = latest.save()
             position["left"] = self.moved_on
-            position["at_length"] = latest.finished or position["batches"] == length()
+            position["at_length"] = latest.finished or position["batches"] == self._length
         return {
             "version": VERSION,
             "seed": self.seed,
@@ -129,7 +135,7 @@ def _require_same(saved: Layout, layout: Layout, *names: str) -> None:
 def _finished(progress: Progress, layout: Layout) -> Progress:
     """The end of an epoch, without what only held under the old layout."""
     if isinstance(progress, IndexProgress):
-        progress.batches, progress.mark, progress.ahead = 0, type(progress.mark)(), set()
+        progress.batches, progress.ahead = 0, set()
     else:
         progress = StreamProgress(progress.epoch, layout.workers or 1)
     progress.finished = True

@@ -42,7 +42,7 @@ class Batches(Iterator[Any]):
     def __next__(self) -> Any:
         asked = perf_counter()
         others, self._passes = self._passes, ()  # a batch or an error settles which pass it is
-        while (result := self._pass and self._pass.next(asked)) is None:
+        while (result := self._pass.next(asked) if self._pass else None) is None:
             if not others:
                 if self._pass:
                     self._account(asked)

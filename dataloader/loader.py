@@ -1,29 +1,18 @@
-"""The loader: it checks its options, and wires the parts together for each pass."""
+"""The loader that users hold: its options and its methods. `planner` does the wiring."""
 
-import contextlib
-import functools
-import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.context import BaseContext
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from dataloader import checkpoint, options, samplers, stats
+from dataloader import options, samplers
 from dataloader.bridge import require_torch, torch_support
 from dataloader.collate.leaves import default_collate, default_convert
 from dataloader.datasets import is_stream
-from dataloader.distributed import find_ranks
-from dataloader.engine import sources
-from dataloader.engine.crew import Crew, MakeExecutor
-from dataloader.engine.epoch import Pass, Plan
-from dataloader.engine.epoch_sync import call_set_epoch
-from dataloader.engine.messages import Backend, Epoch, Job
-from dataloader.engine.processes.executor import ProcessExecutor
-from dataloader.iterator import Batches
-from dataloader.progress import IndexProgress, Progress, StreamProgress
-from dataloader.seeding.catalog import Catalog
-from dataloader.seeding.generators import draw_seed, to_text
-from dataloader.seeding.seeds import derive, epoch_step
+from dataloader.planner import Planner
+from dataloader.stats import Stats
 from dataloader.streams import ManagedStream
+
+_FIXED = "dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers"
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -58,6 +47,7 @@ class DataLoader(Generic[T_co]):
         backend: "ray" or a `dataloader.ray.RayOptions`, to run the workers on a Ray cluster.
     """
 
+    _planner_class = Planner
     _samplers: Any = samplers
     _default_collate, _default_convert = (
         staticmethod(default_collate),
@@ -126,14 +116,7 @@ class DataLoader(Generic[T_co]):
                 self.sampler, int(batch_size or 1), bool(drop_last)
             )
         self.batch_sampler = batch_sampler
-        self._history = checkpoint.History(seed=None if seed is None else int(seed))
-        self._catalog, self._crew, self._counters = Catalog(), Crew(), stats.Counters()
-        self._advised: set[str] = set()
-        self._announce: int | None = None
-        if backend == "ray":
-            backend = importlib.import_module("dataloader.ray").RayOptions()
-        self._backend: Backend | None = backend and backend.make_backend()
-        self._fixed = True
+        self._planner = self._planner_class(self)
 
     def _default_sampler(self) -> Any:
         if is_stream(self.dataset):
@@ -142,27 +125,18 @@ class DataLoader(Generic[T_co]):
         return kind(self.dataset)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and "_fixed" in vars(self):
+        if name in _FIXED and "_planner" in vars(self):
             raise ValueError(f"{name} cannot be changed once the loader is made: make another")
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
         """Batches in an epoch. For a stream it rests on the stream's own `__len__`."""
         if not is_stream(self.dataset):
-            return len(self._index_sampler)
+            return len(options.index_sampler(self))
         return samplers.count_batches(len(self.dataset), self.batch_size or 1, self.drop_last)
 
-    def __iter__(self) -> Batches:
-        history = self._history
-        saved = history.latest if history.resuming else None
-        passes: list[Callable[[], Pass]] = []
-        if saved and not history.moved_on and not saved.finished:
-            passes.append(functools.partial(self._start, saved))
-        # One rank's share may be used up before the epoch is.
-        if not (saved and history.pinned) and not (passes and self._layout().distributed):
-            passes.append(functools.partial(self._start_next, saved))
-        # Lazy, since Lightning sets a sampler's epoch only after its first call of iter().
-        return Batches(passes, self._counters, self.__len__, lazy=history.resuming)
+    def __iter__(self) -> Iterator[Any]:
+        return self._planner.iterate(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch, and pass it to the sampler and the dataset, in workers too.
@@ -170,39 +144,23 @@ class DataLoader(Generic[T_co]):
         After `load_state_dict`, the saved epoch's number keeps the saved position.
         """
         samplers.check_count("epoch", epoch, 0)
-        self._announce_epoch(int(epoch))
-        self._history.set_epoch(int(epoch))
+        self._planner.set_epoch(self, int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the latest batch that was delivered, as small, plain data."""
-        self._ensure_seed()
-        history = self._history
-        return history.save(
-            history.layout or self._layout(), self._catalog.origins, self._known_length
-        )
+        return self._planner.save(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`. If that does not fit, raise and change nothing."""
-        history, origins = checkpoint.load(state, self._layout())
-        self._crew.close()
-        self._history = history
-        self._catalog.load(origins)
-        if isinstance(latest := history.latest, IndexProgress) and latest.finished:
-            sources.wind_through(
-                self._index_sampler, self._batched, self._epoch_generator(), latest
-            )
-        if history.chosen is not None:
-            self._announce_epoch(history.chosen)
+        self._planner.load(self, state)
 
-    def stats(self) -> stats.Stats:
+    def stats(self) -> Stats:
         """Counts and times since the loader was made."""
-        return self._counters.snapshot()
+        return self._planner.counters.snapshot()
 
     def close(self) -> None:
         """Stop all workers and iterators. Iterating again starts new ones."""
-        self._crew.close()
-        if self._backend is not None:
-            self._backend.close()
+        self._planner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -210,162 +168,8 @@ class DataLoader(Generic[T_co]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def _batched(self) -> bool:
-        return self.batch_size is not None or self.batch_sampler is not None
-
-    @property
-    def _index_sampler(self) -> Any:
-        return self.batch_sampler if self._batched else self.sampler
-
-    def _known_length(self) -> int | None:
-        with contextlib.suppress(Exception):
-            return len(self)
-        return None
-
-    def _announce_epoch(self, epoch: int) -> None:
-        seen: set[int] = set()
-        for part in (self._index_sampler, self.dataset):
-            call_set_epoch(part, epoch, seen)
-        self._announce = epoch
-
-    def _layout(self) -> checkpoint.Layout:
-        rank, world_size = find_ranks() or (0, 1)
-        if is_stream(self.dataset):
-            size = self.batch_size and int(self.batch_size)
-            workers = max(int(self.num_workers), 1)
-            return checkpoint.Layout(
-                True, None, None, size, bool(self.drop_last), workers, rank, world_size, False
-            )
-        sampler, size, drop_last = sources.unbatch(self._index_sampler, self._batched)
-        if share := sources.share_of(sampler):
-            rank, world_size = share.rank, share.world_size
-        length = len(self.dataset) if hasattr(self.dataset, "__len__") else None
-        name = type(sampler).__name__
-        return checkpoint.Layout(
-            False, length, name, size, drop_last, None, rank, world_size, bool(share)
-        )
-
-    def _start_next(self, saved: Progress | None) -> Pass:
-        history = self._history
-        progress: Progress = IndexProgress(history.next_epoch)
-        if is_stream(self.dataset):
-            progress = StreamProgress(history.next_epoch, self.num_workers or 1)
-            # Such workers would have lived through the saved epoch, and their generators too.
-            if isinstance(saved, StreamProgress) and (
-                self.persistent_workers or not self.num_workers
-            ):
-                progress.follow(saved)
-        history.next_epoch += 1
-        return self._start(progress)
-
-    def _start(self, progress: Progress) -> Pass:
-        history = self._history
-        history.latest, history.layout = progress, self._layout()
-        history.resuming = history.pinned = history.moved_on = False
-        self._ensure_seed()
-        source, epoch = self._open(progress)
-        announce, self._announce = self._announce, None
-        return Pass(
-            Plan(
-                job=self._job(),
-                epoch=epoch,
-                source=source,
-                progress=progress,
-                crew=self._crew,
-                make_executor=self._make_executor(),
-                make_stage=self._make_stage(),
-                counters=self._counters,
-                advised=self._advised,
-                on_delivery=functools.partial(setattr, history, "latest"),
-                announce=announce,
-                persistent=self.persistent_workers and self.num_workers > 0,
-                prefetch_factor=int(self.prefetch_factor or 2),
-                adaptive=self.prefetch_factor is None
-                or isinstance(self.prefetch_factor, options.Chosen),
-                in_order=self.in_order,
-                timeout=self.timeout,
-                max_restarts=self.max_restarts,
-            )
-        )
-
-    def _ensure_seed(self) -> None:
-        if self._history.seed is None:
-            self._history.seed = draw_seed(self.generator)
-
-    def _epoch_generator(self) -> Any:
-        """The generator that each epoch draws from, if any does."""
-        return None
-
-    def _open(self, progress: Progress) -> tuple[sources.Source, Epoch]:
-        assert self._history.seed is not None
-        return self._source(progress), self._epoch(progress, self._history.seed, progress.epoch)
-
-    def _source(self, progress: Progress) -> sources.Source:
-        if isinstance(progress, StreamProgress):
-            managed = isinstance(self.dataset, ManagedStream)
-            if managed and (rest := self.dataset.announce_pass()):
-                for position in progress.positions:
-                    position["rest"] = to_text(rest)
-            return sources.StreamSource(progress.turn, managed and self.dataset.survives_a_crash())
-        assert isinstance(progress, IndexProgress)
-        seed = self._history.seed
-        seed = None if seed is None else derive("order", seed, progress.epoch)
-        return sources.open_source(
-            self._index_sampler, self._batched, seed, self._epoch_generator(), progress
-        )
-
-    def _epoch(self, progress: Progress, seed: int, count: int) -> Epoch:
-        """`count` tells this epoch from the others that have the same `seed`."""
-        history = self._history
-        assert history.layout is not None
-        rank, world_size = history.layout.rank, history.layout.world_size
-        # Only what the user has said is sure to be the same on all ranks.
-        agreed = (seed, count) if world_size == 1 else (int(self.seed or 0), history.chosen or 0)
-        return Epoch(
-            number=progress.epoch,
-            chosen=history.chosen,
-            seed=derive(seed, progress.skipped),  # a new world size counts batches from 0 again
-            step=epoch_step(count),
-            base_seed=derive(seed, count, rank),
-            shared_seed=derive(*agreed),
-            rank=rank,
-            world_size=world_size,
-            shuffle=self.shuffle,
-        )
-
-    def _job(self) -> Job:
-        workers = self.num_workers
-        return Job(
-            dataset=self.dataset,
-            collate_fn=self.collate_fn,
-            worker_init_fn=self.worker_init_fn,
-            stream=is_stream(self.dataset),
-            batched=self._batched,
-            batch_size=self.batch_size,
-            drop_last=self.drop_last,
-            num_workers=int(workers),
-            threads=self.threads_per_worker,
-            skip_errors=options.resolve_skip_errors(self.skip_errors),
-            seeded=workers > 0 or self.seed is not None or isinstance(workers, options.Chosen),
-            reseed=self.reseed,
-            catalog=self._catalog,
-            probe=stats.observers[-1].watch(self, self._counters) if stats.observers else None,
-        )
-
-    def _make_executor(self) -> MakeExecutor:
-        if self._backend is not None:
-            return self._backend.make_executor
-        context = self.multiprocessing_context or options.default_context()
-        return functools.partial(ProcessExecutor, context=context, counters=self._counters)
-
-    def _make_stage(self) -> Any:
-        if not self.pin_memory and self.device is None:
-            return None
-        torch = require_torch("pin_memory or device")
-        return torch.plan_delivery(
-            self.pin_memory, self.pin_memory_device, self.device, self._advised
-        )
-
-
-_FIXED = "dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers"
+    def __copy__(self) -> Self:
+        """A loader with the same options and a run of its own."""
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _planner=self._planner_class(self))
+        return clone

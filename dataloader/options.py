@@ -1,13 +1,53 @@
-"""Checking the loader's options."""
+"""The loader's options: their types, their defaults and their checks."""
 
 import multiprocessing
 import numbers
-from typing import Any
+from typing import Any, Protocol
 
 from dataloader.datasets import is_stream
 from dataloader.distributed import cpus_per_rank
 from dataloader.samplers import check_count
 from dataloader.seeding.generators import require_handle
+
+
+class Options(Protocol):
+    """A loader, as far as the rest of the package knows it."""
+
+    dataset: Any
+    batch_size: int | None
+    shuffle: bool | None
+    sampler: Any
+    batch_sampler: Any
+    num_workers: int
+    collate_fn: Any
+    pin_memory: bool
+    drop_last: bool
+    timeout: float
+    worker_init_fn: Any
+    multiprocessing_context: Any
+    generator: Any
+    prefetch_factor: int | None
+    persistent_workers: bool
+    pin_memory_device: str
+    in_order: bool
+    seed: int | None
+    reseed: bool
+    threads_per_worker: int
+    skip_errors: Any
+    max_restarts: int
+    device: Any
+    backend: Any
+
+    def __len__(self) -> int: ...
+
+
+def is_batched(loader: Options) -> bool:
+    return loader.batch_size is not None or loader.batch_sampler is not None
+
+
+def index_sampler(loader: Options) -> Any:
+    """What gives each task's indices."""
+    return loader.batch_sampler if is_batched(loader) else loader.sampler
 
 
 class Chosen(int):
@@ -117,7 +157,7 @@ def _check_values(options: dict[str, Any]) -> None:
             check_count(name, options[name], least)
     check_count("threads_per_worker", options["threads_per_worker"])
     check_count("max_restarts", options["max_restarts"], 0)
-    if not isinstance(timeout, numbers.Real) or not timeout >= 0:
+    if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
         raise ValueError(f"timeout must be a number of seconds, 0 for none, not {timeout!r}")
     for name in ("collate_fn", "worker_init_fn"):
         if options[name] is not None and not callable(options[name]):

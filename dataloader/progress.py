@@ -16,6 +16,8 @@ class Progress:
         self.batches = 0
         self.skipped = 0
         """The samples that all ranks together had seen when the world size last changed."""
+        self.to_discard = 0
+        """Batches of a stream to replay in the parent, for want of this rank's own positions."""
         self.finished = False
         self.own = True
         """False if it was saved by another rank."""
@@ -39,6 +41,8 @@ class Mark(NamedTuple):
     samples: int = 0
     digest: int = 0
     state: bytes | None = None
+    """Never from after its end: loading that could skip an epoch, or repeat one."""
+    last: bool = False
 
 
 class IndexProgress(Progress):
@@ -72,11 +76,11 @@ class IndexProgress(Progress):
             self.ahead.remove(self.batches)
             self.mark = self._marks.pop(self.batches, self.mark)
             self.batches += 1
-        if self.batches == self.total:
+        if self.batches == self.total or self.mark.last:
             self.finished = True
 
     def save(self) -> dict[str, Any]:
-        samples, digest, state = self.mark
+        samples, digest, state, _ = self.mark
         return super().save() | {
             "ahead": sorted(self.ahead),
             "samples": samples,
@@ -103,8 +107,8 @@ class StreamProgress(Progress):
         super().__init__(epoch)
         self.turn = 0
         self.positions: list[dict[str, Any]] = [{} for _ in range(workers)]
-        self.to_discard = 0
-        """Batches to replay in the parent, for want of this rank's own positions."""
+        self._live = True
+        """Whether the workers are still as the epoch before left them."""
 
     def commit(self, result: Result) -> None:
         self.turn = result.number + 1
@@ -114,18 +118,23 @@ class StreamProgress(Progress):
         position = self.positions[result.worker]
         if "pipe" in changes:
             changes["pipe"] = _merge(position.get("pipe", {}), changes["pipe"])
+        if position.pop("follows", False):
+            del position["end_tape"], position["state"]
         position.update(changes)
         if position["ended"] and all(other.get("ended") for other in self.positions):
             self.finished = True
 
-    def follow(self, before: "StreamProgress") -> None:
-        """Start from the generators' states at the end of the epoch `before`."""
-        for position, old in zip(self.positions, before.positions, strict=True):
+    def follow(self, before: "StreamProgress", resuming: bool) -> None:
+        """Start from the streams and generators as the epoch `before` left them."""
+        self._live = not resuming
+        for position, old in zip(self.positions, before.positions, strict=False):
             if "end_tape" in old:
-                position["end_tape"] = old["end_tape"]
+                position.update(follows=True, end_tape=old["end_tape"], state=old.get("state"))
 
     def position_for(self, worker: int) -> dict[str, Any]:
         position = self.positions[worker]
+        if self._live and position.get("follows"):
+            position = {"rest": position.get("rest")}
         if "tape" not in position:  # nothing of it was delivered, but it must agree with the rest
             for tape in (other["tape"] for other in self.positions if "tape" in other):
                 shared = [
@@ -147,7 +156,7 @@ class StreamProgress(Progress):
 
     def load(self, saved: dict[str, Any]) -> None:
         super().load(saved)
-        self.turn = count(saved["turn"])
+        self.turn, self._live = count(saved["turn"]), False
         self.positions = [_copy(expect(position, dict)) for position in saved["workers"]]
         for position in self.positions:
             count(position.get("batches", 0))

@@ -3,9 +3,7 @@
 import base64
 import contextlib
 import itertools
-import logging
 import pickle
-import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,9 +12,9 @@ from typing import Any, Protocol
 from dataloader.bridge import torch_support
 from dataloader.datasets import IterableDataset, T_co
 from dataloader.engine.messages import Epoch, Job
+from dataloader.errors import CheckpointError
+from dataloader.replay import Trail
 from dataloader.seeding.search import Survey
-
-logger = logging.getLogger("dataloader")
 
 _SPLITTING_LIBRARIES = ("datasets.iterable_dataset.", "webdataset.", "torch.utils.data.datapipes.")
 _HF_SHUFFLE = "datasets.iterable_dataset.BufferShuffledExamplesIterable"
@@ -79,17 +77,6 @@ def is_stateful(owner: object) -> bool:
     return hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
 
 
-def replay(skip_one: Callable[[], object], count: int, what: str) -> None:
-    """Call `skip_one` `count` times, with progress in the log."""
-    logger.info("resuming: replaying %d batches of %s", count, what)
-    logged = time.monotonic()
-    for done in range(count):
-        skip_one()
-        if time.monotonic() - logged > 10:
-            logged = time.monotonic()
-            logger.warning("resuming: replayed %d of %d batches of %s", done + 1, count, what)
-
-
 class StreamReader:
     """One epoch of one worker's stream, in lists of samples."""
 
@@ -102,6 +89,7 @@ class StreamReader:
         self.ended = False
         self._cursor: Cursor | None = None
         self._owners: tuple[Any, ...] = ()
+        self._trail, self._marks_sent = Trail(), 0
         if isinstance(self._dataset, ManagedStream):
             rest = saved.get("rest") and base64.b64decode(saved["rest"])
             self._cursor = self._dataset.open_in_loader(setting, saved.get("pipe"), rest)
@@ -112,19 +100,24 @@ class StreamReader:
         states = saved.get("state") and pickle.loads(saved["state"])
         if states and states[0] is not None:
             self._load(states[0])
+        first_state = own_state(self._dataset, None)
         self._items = iter(self._dataset)
         if states and states[1] is not None:
-            self._items.load_state_dict(states[1])  # type: ignore[attr-defined]
+            self._items.load_state_dict(states[1])
         if not states:
             self.to_replay, self.batches = self.batches, 0
         # Hugging Face leaves the shuffle buffer out of its state.
         if _HF_SHUFFLE not in found.instantiated:
             owners = self._dataset, None if self._items is self._dataset else self._items
             self._owners = owners if any(map(is_stateful, owners)) else ()
+            self._state = saved.get("state") or first_state
+        if not states:
+            self._trail = Trail(saved.get("trail", ()))
+            self._items = self._trail.follow(self._items)
 
     def _load(self, state: Any) -> None:
         if hasattr(self._dataset, "_starting_state_dict") and state["epoch"] != self._dataset.epoch:
-            raise ValueError(  # Hugging Face would ignore the state and start over
+            raise CheckpointError(  # Hugging Face would ignore the state and start over
                 f"the stream was saved in epoch {state['epoch']}, but is in epoch "
                 f"{self._dataset.epoch}. Call set_epoch({state['epoch']}) before resuming."
             )
@@ -149,5 +142,9 @@ class StreamReader:
         if self._cursor:
             position["pipe"] = self._cursor.changes()
         elif self._owners:
-            position["state"] = own_state(*self._owners)
+            # Never from after the end: loading that could skip an epoch, or repeat one.
+            self._state = self._state if self.ended else own_state(*self._owners)
+            position["state"] = self._state
+        if self._marks_sent < len(self._trail.marks):
+            position["trail"], self._marks_sent = self._trail.marks, len(self._trail.marks)
         return position

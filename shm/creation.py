@@ -59,7 +59,8 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
     check_dtype(array.dtype)
     footprint = Footprint(array)
     memory = footprint.bytes()
-    memory.flags.writeable = array.flags.writeable
+    if not array.flags.writeable:
+        memory.flags.writeable = False
     storage = Storage.wrap(memory, borrowed=True)
     return Tensor.on(storage, array.shape, array.dtype, footprint.first, array.strides)
 

@@ -116,7 +116,7 @@ class Packing:
 
     def add(self, data: Bytes) -> Region:
         with _lock:
-            pages = self._pages and self._pages()
+            pages = self._pages() if self._pages else None
             if pages is None or self._used + data.size > pages.size:
                 pages = Pages(16 * PAGE)
                 pages.share(None)
@@ -136,7 +136,7 @@ _open_slab: weakref.ref[_Slab] | None = None
 def _reserve(size: int) -> tuple[_Slab, int]:
     global _open_slab
     with _lock:
-        slab = _open_slab and _open_slab()
+        slab = _open_slab() if _open_slab else None
         if size > _SLAB // 2:
             slab = _Slab(size)
         elif slab is None or slab.used + size > _SLAB:
@@ -150,17 +150,15 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release)
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 _windows: weakref.WeakValueDictionary[tuple[Segment, int], Mapping] = weakref.WeakValueDictionary()
-_attached: weakref.WeakValueDictionary[tuple[Segment, int], Region] = weakref.WeakValueDictionary()
 
 
 def _attach(segment: Segment, offset: int, size: int) -> Region:
     """Another process's region. All regions of a segment share one mapping."""
-    if (region := _attached.get((segment, offset))) is None or region.copy_on_write:
-        extent = max(_SLAB, round_up(size))
-        if (window := _windows.get((segment, extent))) is None:
-            window = _windows[segment, extent] = segment.map(extent)
-        region = _attached[segment, offset] = Region(window, window.address + offset, size, offset)
-        region.segment = segment
+    extent = max(_SLAB, round_up(size))
+    if (window := _windows.get((segment, extent))) is None:
+        window = _windows[segment, extent] = segment.map(extent)
+    region = Region(window, window.address + offset, size, offset)
+    region.segment = segment
     return region
 
 

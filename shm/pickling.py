@@ -117,7 +117,9 @@ class Packer:
 
     def _reduce_array(self, array: NDArray[Any]) -> Reduced:
         dtype, flags = array.dtype, array.flags
-        if dtype.hasobject or not array.nbytes:
+        if not array.nbytes:
+            return np.empty, (array.shape, dtype)
+        if dtype.hasobject:
             return array.__reduce__()  # type: ignore[return-value]
         if not flags.c_contiguous:
             axes = np.argsort([-abs(stride) for stride in array.strides], kind="stable")

@@ -109,6 +109,7 @@ class Segment:
         except BaseException:
             self.close()
             raise
+        _known[_identity(self)] = self
         return self
 
     def commit(self, offset: int, size: int) -> None:
@@ -128,12 +129,16 @@ class Segment:
         return _receive, (reduction.DupFd(self.fd),)
 
 
-_received: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
+_known: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
+
+
+def _identity(segment: Segment) -> tuple[int, int]:
+    status = os.fstat(segment.fd)
+    return status.st_dev, status.st_ino
 
 
 def _receive(handle: Any) -> Segment:
-    """An object that arrives many times costs one descriptor."""
+    """An object that arrives many times, or comes back, costs one descriptor."""
     segment = Segment(handle.detach())
     os.set_inheritable(segment.fd, False)
-    status = os.fstat(segment.fd)
-    return _received.setdefault((status.st_dev, status.st_ino), segment)
+    return _known.setdefault(_identity(segment), segment)

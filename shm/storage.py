@@ -18,6 +18,8 @@ _OWN_PAGES = 64 << 10
 # Kept apart because workers map the second kind copy-on-write, a page at a time.
 _packed_for_user, _packed_for_workers = Packing(), Packing()
 _moving = threading.RLock()
+# So that a storage that arrives twice, or comes back, is one object.
+_shared: weakref.WeakValueDictionary[tuple[object, int], "Storage"] = weakref.WeakValueDictionary()
 
 
 class Storage:
@@ -105,6 +107,8 @@ class Storage:
                 pages = Pages(self.nbytes())
                 pages.share(self.memory)
                 self._settle(pages)
+            assert self._region is not None
+            _shared[self._region.segment, self._region.offset] = self
 
     def can_cross(self) -> bool:
         """Whether another process can be given these very bytes, and not only a copy."""
@@ -151,14 +155,12 @@ def _load(memory: NDArray[Any]) -> Storage:
     return Storage.wrap(memory if memory.flags.writeable else memory.copy(), borrowed=False)
 
 
-_attached: weakref.WeakValueDictionary[Region, Storage] = weakref.WeakValueDictionary()
-
-
 def _attach(region: Region, for_workers: bool) -> Storage:
-    if (storage := _attached.get(region)) is None:
-        storage = _attached[region] = Storage()
+    storage = _shared.get((region.segment, region.offset))
+    if storage is None or not storage.can_cross():
+        storage = _shared[region.segment, region.offset] = Storage()
         storage._settle(region)
-    storage._for_workers = for_workers
+        storage._for_workers = for_workers
     return storage
 
 

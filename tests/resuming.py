@@ -9,7 +9,7 @@ def through_json(state):
     return json.loads(json.dumps(state))
 
 
-def check_resuming(make, make_again=None, epochs=3, set_epoch=False, every=1):
+def check_resuming(make, make_again=None, epochs=3, set_epoch=False, every=1, first_cut=0):
     """Each state, loaded into a new loader, must give exactly the rest of the run."""
     run, cuts = [], []
     with make() as loader:
@@ -21,7 +21,7 @@ def check_resuming(make, make_again=None, epochs=3, set_epoch=False, every=1):
                 run.append((epoch, batch))
                 cuts.append((epoch, len(run), through_json(loader.state_dict())))
             cuts.append((epoch, len(run), through_json(loader.state_dict())))
-    for saved_epoch, done, state in cuts[::every]:
+    for saved_epoch, done, state in cuts[first_cut::every]:
         rest = []
         with (make_again or make)() as loader:
             loader.load_state_dict(state)

@@ -70,19 +70,21 @@ class Crew:
     def has_workers(self) -> bool:
         return self._kept is not None and self._kept.pid == os.getpid()
 
-    def hire(self, job: Job, make_executor: MakeExecutor, persistent: bool, user: User) -> Team:
+    def hire(
+        self, job: Job, make_executor: MakeExecutor, persistent: bool, user: User | None
+    ) -> Team:
         team = self._claim(job) if persistent else None
         if team is None:
             team = Team(job, make_executor, persistent)
             if persistent:
                 self._kept = team
-        team.user = weakref.ref(user)
+        team.user = weakref.ref(user) if user else None
         return team
 
     def _claim(self, job: Job) -> Team | None:
         if (team := self._kept) is None or team.pid != os.getpid():
             return None
-        user = team.user and team.user()
+        user = team.user() if team.user else None
         # An abandoned iterator is often still referenced. If not abandoned, it hires again.
         free = user is None or user.give_up_workers()
         if free and self._kept is team and team.does(job) and not lifecycle.registry.exiting:
@@ -94,7 +96,7 @@ class Crew:
 
     def release(self, team: Team, *, healthy: bool) -> None:
         team.user = None
-        if team is self._kept and healthy:
+        if team is self._kept and healthy and not lifecycle.registry.exiting:
             team.executor.rest()
             return
         if team is self._kept:

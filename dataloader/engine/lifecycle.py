@@ -18,6 +18,7 @@ class Registry:
 
     def __init__(self) -> None:
         self.stages: weakref.WeakSet[Closable] = weakref.WeakSet()
+        self.passes: weakref.WeakSet[Closable] = weakref.WeakSet()
         self.executors: weakref.WeakSet[Executor] = weakref.WeakSet()
         self.exiting = False
         self._hooked = False
@@ -40,8 +41,8 @@ def shut_down() -> None:
     executors = list(registry.executors)
     for executor in executors:  # all at once, so that they share one deadline
         executor.dismiss()
-    for executor in executors:
-        executor.close()
+    for running in (*registry.passes, *executors):
+        running.close()
 
 
 atexit.register(shut_down)

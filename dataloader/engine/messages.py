@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from dataloader.collate.leaves import user_rules
+from dataloader.collate.walker import Rule
 from dataloader.seeding.catalog import Catalog
 from dataloader.seeding.search import Survey
 
@@ -16,7 +18,7 @@ class Probe(Protocol):
         """A stand-in for an indexed dataset, which times each sample."""
 
     def enter(self) -> None:
-        """The worker starts on a task."""
+        """The worker starts on an epoch or a task."""
 
     def leave(self) -> None: ...
 
@@ -44,6 +46,7 @@ class Job:
     catalog: Catalog
     probe: Probe | None
     class_numbers: dict[str, int] = field(default_factory=dict)
+    collate_rules: dict[type, Rule] = field(default_factory=user_rules.copy)
 
     def roots(self) -> dict[str, Any]:
         """The user's objects, by name."""

@@ -15,14 +15,16 @@ from dataloader.bridge import torch_support
 from dataloader.distributed import DistributedSampler
 from dataloader.engine.messages import Task
 from dataloader.errors import CheckpointError
+from dataloader.options import Options, index_sampler, is_batched
 from dataloader.orders import BLOCK, Order, Share
 from dataloader.progress import IndexProgress, Mark
+from dataloader.replay import replay
 from dataloader.samplers import ArraySampler, BatchSampler, batched, count_batches
 from dataloader.seeding.catalog import FEW, held_in
 from dataloader.seeding.generators import Handle, global_handles, require_handle
 from dataloader.seeding.search import survey
-from dataloader.seeding.tape import Tape
-from dataloader.streams import is_stateful, own_state, replay
+from dataloader.seeding.tape import Tape, pass_counters
+from dataloader.streams import is_stateful, own_state
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
@@ -44,13 +46,18 @@ class StreamSource(Source):
         self.tasks = (Task(number, 0, None) for number in itertools.count(first))
 
 
-def unbatch(index_sampler: Any, batched: bool) -> tuple[Any, int | None, bool]:
+def unbatch(loader: Options) -> tuple[Any, int | None, bool]:
     """The sampler inside a stock batch sampler, its batch size and its `drop_last`."""
-    torch = torch_support()
+    torch, outer = torch_support(), index_sampler(loader)
     stock = (BatchSampler, torch.DATA.BatchSampler) if torch else (BatchSampler,)
-    if batched and any(type(index_sampler).__iter__ is kind.__iter__ for kind in stock):
-        return index_sampler.sampler, int(index_sampler.batch_size), index_sampler.drop_last
-    return index_sampler, None, False
+    method = getattr(type(outer), "__iter__", None)
+    if (
+        is_batched(loader)
+        and any(method is kind.__iter__ for kind in stock)
+        and not is_stateful(outer)
+    ):
+        return outer.sampler, int(outer.batch_size), outer.drop_last
+    return outer, None, False
 
 
 def share_of(sampler: Any) -> Share | None:
@@ -69,30 +76,28 @@ def _is_stock(sampler: Any) -> bool:
 
 
 def open_source(
-    index_sampler: Any, batched: bool, seed: int | None, generator: Any, progress: IndexProgress
+    loader: Options, seed: int | None, generator: Any, progress: IndexProgress
 ) -> Source:
     """`generator` is the loader's, if it draws from one in each epoch."""
-    sampler, batch_size, drop_last = unbatch(index_sampler, batched)
-    if _is_stock(sampler) and (batch_size or not batched) and not is_stateful(index_sampler):
+    sampler, batch_size, drop_last = unbatch(loader)
+    if _is_stock(sampler) and (batch_size or not is_batched(loader)):
         own = {"sampler": getattr(sampler, "generator", None), "loader": generator}
         held = {name: require_handle(one) for name, one in own.items() if one is not None}
         # torch's samplers seed themselves from its global generator.
         watched = {} if isinstance(sampler, ArraySampler) else {"torch": global_handles()["torch"]}
         progress.tape = Tape(held, watched, progress.recording)
         return _ArraySource(sampler, batch_size or 1, drop_last, seed, progress)
-    progress.tape = Tape(_held_by(index_sampler, generator), global_handles(), progress.recording)
-    return _SamplerSource(index_sampler, batched, progress)
+    progress.tape = Tape(_held_by(sampler, generator), global_handles(), progress.recording)
+    return _SamplerSource(loader, progress)
 
 
-def wind_through(
-    index_sampler: Any, batched: bool, generator: Any, progress: IndexProgress
-) -> None:
+def wind_through(loader: Options, generator: Any, progress: IndexProgress) -> None:
     """Leave a sampler as a finished epoch left it, if the next epoch's order depends on that."""
     held = any(path not in global_handles() for step in progress.recording for path in step)
     if held or progress.mark.state:
         spent = copy.copy(progress)
         spent.own, spent.ahead = False, set()  # it has nothing left to lose, so no digest
-        source = open_source(index_sampler, batched, None, generator, spent)
+        source = open_source(loader, None, generator, spent)
         collections.deque(source.tasks, maxlen=0)
         source.reach(sys.maxsize)
 
@@ -100,7 +105,7 @@ def wind_through(
 def _held_by(sampler: Any, generator: Any) -> dict[str, Handle]:
     found = survey({"sampler": sampler, "loader": generator}, shallow=True)
     held = held_in(found.generators, origin=False)
-    return {one.path: one.handle for one in held[:FEW]}
+    return {one.path: one.handle for one in held[:FEW]} | pass_counters(found)
 
 
 class _ArraySource(Source):
@@ -148,16 +153,12 @@ class _ArraySource(Source):
 
 
 class _SamplerSource(Source):
-    def __init__(self, index_sampler: Any, is_batched: bool, progress: IndexProgress) -> None:
-        self._progress, self._batched = progress, is_batched
-        sampler, size, drop_last = unbatch(index_sampler, is_batched)
-        if is_stateful(index_sampler):
-            sampler, size = index_sampler, None
+    def __init__(self, loader: Options, progress: IndexProgress) -> None:
+        self._progress, self._batched = progress, is_batched(loader)
+        self._owner, self._size, self._drop_last = unbatch(loader)
         self._states = progress.mark.state and pickle.loads(progress.mark.state)
-        self._owner = sampler
-        self._size, self._drop_last = size, drop_last
         # A stock batch sampler is a generator: it calls `iter(sampler)` at its first batch.
-        self._iterator = None if size else self._open()
+        self._iterator = None if self._size else self._open()
         self.tasks = self._read()
 
     def _open(self) -> Iterator[Any]:
@@ -165,6 +166,8 @@ class _SamplerSource(Source):
         with self._progress.tape.step():
             if sampler_state is not None:
                 self._owner.load_state_dict(sampler_state)
+            elif not self._progress.batches:
+                self._progress.mark = Mark(state=own_state(self._owner, None))
             iterator: Any = iter(self._owner)
             if iterator_state is not None:
                 iterator.load_state_dict(iterator_state)
@@ -176,7 +179,9 @@ class _SamplerSource(Source):
         owners = self._owner, None if iterator is self._owner else iterator
         self._owners = owners if any(map(is_stateful, owners)) else ()
         self._lists = batched(iterator, self._size, self._drop_last) if self._size else iterator
-        self._number, self._mark = (progress.batches, saved) if self._states else (0, Mark())
+        self._number, self._mark = (
+            (progress.batches, saved) if self._states else (0, Mark(state=progress.mark.state))
+        )
         with progress.tape.step():
             if self._number < progress.batches:
                 replay(self._next, progress.batches, "the sampler")
@@ -193,9 +198,11 @@ class _SamplerSource(Source):
                 indices = list(indices)
             elif type(indices) is list:
                 indices = indices.copy()  # the sampler may reuse its list
-            first, digest, _ = self._mark
-            count, state = len(indices) if self._batched else 1, own_state(*self._owners)
-            self._mark = Mark(first + count, _digest(indices, digest), state)
+            first, digest, state, _ = self._mark
+            count = len(indices) if self._batched else 1
+            last = count < (self._size or 0)
+            state = state if last else own_state(*self._owners)
+            self._mark = Mark(first + count, _digest(indices, digest), state, last)
             self._number += 1
             return Task(self._number - 1, first, indices)
         return None

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from dataloader.bridge import torch_support
+from dataloader.collate.leaves import user_rules
 from dataloader.engine import failures, native_threads
 from dataloader.engine.messages import Epoch, Job, Result, Status, Task
 from dataloader.engine.worker import Worker, make_worker
@@ -23,6 +24,7 @@ _ERROR = int(Status.ERROR)
 
 def take_stock(job: Job) -> tuple[Job, Survey]:
     """For a job that has just been unpickled: its objects and the imports are new here."""
+    user_rules.update(job.collate_rules)
     found = survey(job.roots())
     job.catalog.update(found, scan=job.reseed)
     native_threads.limit(native_threads.find_libraries())

@@ -9,15 +9,16 @@ from typing import Any
 from dataloader.bridge import require_torch, torch_support
 from dataloader.engine import epoch_sync
 from dataloader.engine.messages import Epoch, Job, Notes, Result, Status, Task
-from dataloader.errors import CollateError
+from dataloader.errors import CheckpointError, CollateError
 from dataloader.fetch import Cell, Fetcher, stock_collator
+from dataloader.replay import replay
 from dataloader.seeding import sample
 from dataloader.seeding.first_use import OrderWatch
 from dataloader.seeding.generators import global_handles
 from dataloader.seeding.reseeder import Reseeder, StreamReseeder
 from dataloader.seeding.search import Survey, survey
 from dataloader.seeding.tape import Swap, Tape
-from dataloader.streams import Setting, StreamReader, replay
+from dataloader.streams import Setting, StreamReader
 from dataloader.worker_info import WorkerInfo, set_worker_info
 from shm import Storage
 
@@ -51,11 +52,16 @@ class Worker:
         self._scope = sample.Scope((epoch.seed, epoch.step, epoch.rank), self._cell)
         if self._in_caller and self._job.seeded:
             self._borrow = Swap(self._reseeder.handles(), remember=self._job.stream)
+        if probe := self._job.probe:
+            probe.enter()
         try:
             with self._borrow or contextlib.nullcontext():
                 self._begin(epoch)
         except Exception as error:
             self._broken = _no_stop_iteration(error)
+        finally:
+            if probe:
+                probe.leave()
         self._epochs += 1
 
     def _begin(self, epoch: Epoch) -> None:
@@ -222,12 +228,12 @@ class _StreamWorker(Worker):
         watched = {} if job.seeded else global_handles()
         self._tape = Tape(self._reseeder.unmanaged(), watched, saved.get("tape"))
         setting = Setting(job, self._epoch, self._id, self._skipped.append, self._advise)
-        if saved.get("ended") and "end_tape" in saved:
-            self._tape.restore(saved["end_tape"])
-            result.status = Status.END
-            return
-        if "end_tape" in saved:  # from the epoch before
-            self._tape.restore(saved["end_tape"])
+        if "end_tape" in saved:
+            self._wind_through(setting, saved)
+            if not saved.get("follows"):
+                result.status = Status.END
+                return
+            saved = {}
         with self._tape.step():
             reader = self._reader = StreamReader(setting, self._found, saved)
             if reader.to_replay:
@@ -236,9 +242,18 @@ class _StreamWorker(Worker):
         assert result.position is not None
         result.position["tape"] = self._tape.recording
 
+    def _wind_through(self, setting: Setting, ended: dict[str, Any]) -> None:
+        """Leave the stream and the generators as an epoch that has ended left them."""
+        # A stream with `set_epoch` has been told of its next epoch, which this would undo.
+        if ended.get("state") and not hasattr(self._job.dataset, "set_epoch"):
+            reader = StreamReader(setting, self._found, {"state": ended["state"]})
+            while reader.read():
+                pass
+        self._tape.restore(ended["end_tape"])
+
     def _skip(self, reader: StreamReader) -> None:
         if not (samples := reader.read()):
-            raise RuntimeError(
+            raise CheckpointError(
                 f"cannot resume: the stream ended after {reader.batches} batches, "
                 f"but had given {reader.to_replay} when the state was saved"
             )

@@ -93,6 +93,11 @@ def open_in_loader(pipe: Step, setting: Setting, saved: Any, rest: bytes | None)
     step = _split(_Rest(rest) if rest else pipe, setting)
     if epoch.shuffle and not any(isinstance(one, Shuffle) for one in pipe.walk()):
         step = Shuffle(step)
+    if epoch.world_size > 1 and (parts := self_splitting_parts(pipe)):
+        setting.advise(
+            f"In this pipe, {parts[0]!r} splits itself among workers, so it is not split among "
+            "ranks either. Unless it does that itself, every rank gets the same items."
+        )
     key = derive(epoch.seed, epoch.step, epoch.rank, setting.worker)
     states = Run.load_states(saved or {})
     run = Run(key, states, skip_errors=setting.job.skip_errors, skip=setting.skip, by_itself=False)

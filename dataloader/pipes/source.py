@@ -6,6 +6,7 @@ from typing import Any
 from dataloader.engine.epoch_sync import call_set_epoch
 from dataloader.pipes.run import Address, Pairs, Run
 from dataloader.pipes.step import Step, check_found
+from dataloader.replay import Trail
 
 
 class _Uses:
@@ -51,12 +52,12 @@ class Source(Step):
         self._uses.opened = True
         return self.iterable
 
-    def numbered(self, run: Run, start: int) -> Pairs:
+    def numbered(self, run: Run, start: int, trail: Trail) -> Pairs:
         if start and run.by_itself and isinstance(self.iterable, Iterator):
             return enumerate(self.iterable, start)  # it was pickled with its position
         if type(self.iterable) in (list, tuple, range):  # no code that could draw numbers
             return enumerate(self.iterable[start:] if start else self.iterable, start)  # type: ignore[index]
-        return super().numbered(run, start)
+        return super().numbered(run, start, trail)
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         if not isinstance(items := self.iterable, Sequence):

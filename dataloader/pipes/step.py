@@ -7,7 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from dataloader.pipes.run import Address, Pairs, Run, State
+from dataloader.errors import CheckpointError
+from dataloader.replay import Trail
 from dataloader.seeding import sample
+from dataloader.seeding.catalog import held_in
+from dataloader.seeding.search import survey
+from dataloader.seeding.tape import Swap, pass_counters
 from dataloader.seeding.generators import generator_types
 
 
@@ -89,23 +94,29 @@ class Step:
         return {name: copies[type(v)](v) if type(v) in copies else v for name, v in own}
 
     def produce(self, run: Run) -> Pairs:
-        counters = run.state(0).counters
-        for pair in self.numbered(run, counters[0]):
-            counters[0] = pair[0] + 1
+        counters = run.state(0, ()).counters  # items given, and their trail
+        trail = Trail(counters[1])
+        for pair in self.numbered(run, counters[0], trail):
+            counters[0], counters[1] = pair[0] + 1, trail.marks
             yield pair
 
-    def numbered(self, run: Run, start: int) -> Pairs:
+    def numbered(self, run: Run, start: int, trail: Trail) -> Pairs:
         scope = run.scope()
         sample.current.set(scope)
-        for pair in enumerate(itertools.islice(self.generate(), start, None), start):
+        items = trail.follow(iter(self.generate()))
+        for pair in enumerate(itertools.islice(items, start, None), start):
             yield pair
             sample.current.set(scope)
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         """The items at `addresses`, with as little reading as can be."""
-        self.reset()
-        pairs = itertools.islice(self.numbered(run, 0), max(addresses) + 1)
-        return check_found({at: item for at, item in pairs if at in addresses}, addresses, self)
+        found = survey({"source": self}, shallow=True)
+        handles = [held.handle for held in held_in(found.generators, origin=False)]
+        # This extra pass must leave the source as it found it, for the pass that counts.
+        with Swap([*handles, *pass_counters(found).values()], remember=False):
+            self.reset()
+            pairs = itertools.islice(self.numbered(run, 0, Trail()), max(addresses) + 1)
+            return check_found({at: item for at, item in pairs if at in addresses}, addresses, self)
 
 
 def refill(state: State, source: Step, run: Run) -> State:
@@ -120,7 +131,7 @@ def check_found(
     found: dict[Address, Any], wanted: set[Address], source: object
 ) -> dict[Address, Any]:
     if len(found) < len(wanted):
-        raise RuntimeError(
+        raise CheckpointError(
             f"cannot resume: {source!r} has fewer items than when the state was saved"
         )
     return found

@@ -64,6 +64,17 @@ def is_plain_code(dotted_name: str) -> bool:
     return "." not in dotted_name or dotted_name.partition(".")[0] in _PLAIN_CODE
 
 
+def is_installed(dotted_name: str) -> bool:
+    """Whether code belongs to an installed library, and not to the user's project."""
+    return _is_installed(dotted_name.partition(".")[0])
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    file = attributes(sys.modules.get(package)).get("__file__")
+    return type(file) is str and "-packages/" in file and package != "__main__"
+
+
 def keeps_own_generators(dotted_name: str) -> bool:
     """Whether generators here serve a library's bookkeeping or sharding, not augmentation."""
     if not dotted_name.startswith(_BOOKKEEPERS):

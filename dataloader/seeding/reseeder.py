@@ -11,6 +11,7 @@ from dataloader.seeding.catalog import FEW, Held, held_in
 from dataloader.seeding.generators import Handle, global_handles
 from dataloader.seeding.search import Survey, survey
 from dataloader.seeding.seeds import derive, epoch_step
+from dataloader.seeding.tape import pass_counters
 from dataloader.streams import ManagedStream, splits_itself
 
 
@@ -122,10 +123,13 @@ class StreamReseeder(Reseeder):
         self._as_found = [(held, held.handle.save()) for held in self._held]
         self._as_begun: list[tuple[Held, Any]] = []
         self._too_late: list[str] = []
+        self._counters = pass_counters(found)
 
     def _begin_held(self, step: int) -> None:
         # With neither the rank nor the loader's seed, so that ranks that agreed still agree.
-        step = epoch_step(self._epoch.agreed_number()) ^ self._worker
+        # A pipe sees to agreement itself, where it is needed.
+        if not isinstance(self._job.dataset, ManagedStream):
+            step = epoch_step(self._epoch.agreed_number()) ^ self._worker
         for held in self._held:
             held.handle.reseed(derive("stream", held.origin), step)
         self._as_begun = [(held, held.handle.export()) for held in self._held + self._in_step]
@@ -167,11 +171,11 @@ class StreamReseeder(Reseeder):
     def unmanaged(self) -> dict[str, Handle]:
         """The generators that a resumed epoch cannot seed again, and so has to record."""
         managed = set(map(id, self._held))
-        others = [h for h in self._job.catalog.held if id(h) not in managed and not h.of_library]
+        others = [h for h in self._job.catalog.held if id(h) not in managed]
         users = {f"hook:{name}": h for name, h in self._users.items() if not name.isdigit()}
         theirs = {id(handle.core) for handle in users.values()}
         named = {h.path: h.handle for h in others if h.path and id(h.handle.core) not in theirs}
-        return (named if len(named) <= FEW else {}) | users
+        return (named if len(named) <= FEW else {}) | users | self._counters
 
 
 def _may_split(hook: Any, dataset: Any) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 from dataloader.seeding import inspection
 from dataloader.seeding.generators import generator_types
 from dataloader.seeding.inspection import class_name, is_plain_code, keeps_own_generators
-from shm import SharedList, Storage
+from shm import Storage
 
 _WIDE = 256  # a container with more items is searched in bulk, without paths
 _PATIENCE = 20_000  # so is everything, after this many objects
@@ -40,7 +40,6 @@ _DEAD_ENDS = (
     logging.Logger,
     threading.Thread,
     np.generic,
-    SharedList,
 )
 
 
@@ -59,6 +58,8 @@ class Survey:
     epoch_parts: dict[str, Any] = field(default_factory=dict)
     """The objects that have a `set_epoch`, by path."""
     indexed_parts: dict[str, Any] = field(default_factory=dict)
+    counting_parts: dict[str, Any] = field(default_factory=dict)
+    """Those that have an `epoch` but no `set_epoch`, and so may count their own passes."""
     classes: list[type] = field(default_factory=list)
     instantiated: set[str] = field(default_factory=set)
     """The dotted names of the classes that have instances here."""
@@ -173,6 +174,8 @@ class _Walk:
                 self._add((f"{path}[~{n}]", o) for n, o in enumerate(self._search_in_bulk(obj)))
             return
         named = inspection.attributes(obj, kind.fields)
+        if type(named.get("epoch")) is int and not kind.has_epoch:
+            self._found.counting_parts[path] = obj
         self._add(((f"{path}.{n}", o) for n, o in named.items() if type(n) is str), kind.name)
         if kind.container is dict:
             items = enumerate(list(dict.items(obj)))
@@ -199,20 +202,26 @@ class _Walk:
             self._add((f"{path}.{name}", value) for value in gc.get_referents(cell))
         defaults = function.__defaults__, function.__kwdefaults__, function.__dict__
         self._add((f"{path}.defaults", held) for held in defaults if held)
-        if not is_plain_code(_module_name(function.__globals__)):
+        if not is_plain_code(prefix := _module_name(function.__globals__)):
             names = inspection.names_in(code)
             self._found.names.update(names)
-            self._add_globals(function.__globals__, names, set())
+            self._add_globals(function.__globals__, names, inspection.is_installed(prefix), set())
 
-    def _add_globals(self, scope: dict[str, Any], names: tuple[str, ...], done: set[int]) -> None:
+    def _add_globals(
+        self, scope: dict[str, Any], names: tuple[str, ...], installed: bool, done: set[int]
+    ) -> None:
+        """An installed library's code leads everywhere, so only its generators are followed."""
         done.add(id(scope))
         prefix = _module_name(scope)
-        for name in names:
-            value = dict.get(scope, name)
-            if type(value) is not types.ModuleType:
+        for name in filter(scope.__contains__, names):
+            if type(value := scope[name]) is types.ModuleType:
+                if id(vars(value)) not in done and not is_plain_code(_module_name(vars(value))):
+                    self._add_globals(vars(value), names, installed, done)
+                continue
+            is_class = issubclass(type(value), type)
+            foreign = installed or (is_class and inspection.is_installed(class_name(value)))
+            if not foreign or issubclass(type(value), self._generators):
                 self._add([(prefix + name, value)], prefix, deeper=True)
-            elif id(vars(value)) not in done and not is_plain_code(_module_name(vars(value))):
-                self._add_globals(vars(value), names, done)
 
     def _search_in_bulk(self, root: Any) -> Iterator[Any]:
         """The objects below `root` that need a visit, found a level at a time by C loops."""

@@ -5,6 +5,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from dataloader.seeding.generators import Handle
+from dataloader.seeding.search import Survey
+
+
+class PassCounter(Handle):
+    """The `epoch` of an object that seeds its shuffles by it. It is taped like a generator."""
+
+    def export(self) -> Any:
+        return self.core.epoch
+
+    def restore(self, exported: Any) -> None:
+        object.__setattr__(self.core, "epoch", exported)
+
+    save, load = export, restore  # type: ignore[assignment]
+
+
+def pass_counters(found: Survey) -> dict[str, Handle]:
+    return {f"{path}.epoch": PassCounter(part) for path, part in found.counting_parts.items()}
 
 
 class Tape:

@@ -11,6 +11,9 @@ import torch
 from dataloader.collate.leaves import NumpyCollator
 from dataloader.engine.messages import Result, Status
 from dataloader.engine.threads import Threads
+from dataloader.options import Options
+
+_HOST = "cpu", "meta"
 
 
 class _Mapper(NumpyCollator):
@@ -34,7 +37,7 @@ class _Pending:
 class Delivery:
     def __init__(self, pin_for: Any, device: Any) -> None:
         self._pin_for, self._device = pin_for, device
-        accelerated = device is not None and device.type not in ("cpu", "meta")
+        accelerated = device is not None and device.type not in _HOST
         self._stream = torch.Stream(device) if accelerated else None
         self._thread = Threads(1, "dataloader-pin")
 
@@ -89,37 +92,27 @@ def check_device(device: Any) -> None:
 
 
 def _with_index(device: Any) -> Any:
-    device, current = torch.device(device), torch.accelerator.current_accelerator()
-    if device.index is None and current is not None and device.type == current.type:
+    device = torch.device(device)
+    if device.index is None and device.type not in _HOST and torch.accelerator.is_available():
         return torch.device(device.type, torch.accelerator.current_device_index())
     return device
 
 
-def plan_delivery(
-    pin: bool, pin_device: str, device: Any, advised: set[str]
-) -> Callable[[], Delivery] | None:
-    accelerator = (
-        torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-    )
-    if pin and (accelerator is None or accelerator.type == "mps"):
-        pin = False
-        if "pin" not in advised:
-            advised.add("pin")
-            message = (
-                "pin_memory=True has no effect: no accelerator that takes pinned memory is found"
-            )
-            warnings.warn(message, stacklevel=2)
-    if not pin and device is None:
+def plan_delivery(loader: Options, said: set[str]) -> Callable[[], Delivery] | None:
+    available = torch.accelerator.is_available()
+    accelerator = torch.accelerator.current_accelerator() if available else None
+    device = None if loader.device is None else _with_index(loader.device)
+    if device is not None and not available and device.type not in _HOST:
+        raise RuntimeError(f"cannot deliver batches on {device}: torch finds no accelerator")
+    pin_for = None
+    if loader.pin_memory and accelerator is not None and accelerator.type != "mps":
+        same_kind = device is not None and device.type == accelerator.type
+        pin_for = _with_index(loader.pin_memory_device or (device if same_kind else accelerator))
+    elif loader.pin_memory and "pin" not in said:
+        said.add("pin")
+        warnings.warn(
+            "pin_memory=True has no effect: no accelerator takes pinned memory", stacklevel=2
+        )
+    if pin_for is None and device is None:
         return None
-    if (
-        device is not None
-        and accelerator is None
-        and torch.device(device).type not in ("cpu", "meta")
-    ):
-        raise RuntimeError(f"cannot deliver batches on {device!r}: torch finds no accelerator")
-    target = None if device is None else _with_index(device)
-    on_accelerator = pin and target is not None and target.type == accelerator.type  # type: ignore[union-attr, unused-ignore]
-    pin_for = (
-        _with_index(pin_device or (target if on_accelerator else accelerator)) if pin else None
-    )
-    return functools.partial(Delivery, pin_for, target)
+    return functools.partial(Delivery, pin_for, device)

@@ -1,9 +1,11 @@
 """Supervising a pool of worker processes."""
 
 import contextlib
+import functools
 import os
 import select
 import signal
+import threading
 from typing import Any
 
 from dataloader.engine.messages import Death, Epoch, Job, Result, Task, Whereabouts
@@ -27,7 +29,8 @@ class ProcessExecutor:
         self._by_fd: dict[int, Handle] = {}
         self._poller = select.poll()
         self._dismissed = False
-        finalize(self, _stop, self._handles, os.getpid())
+        self._stop = functools.partial(_stop, self._handles, os.getpid(), threading.RLock())
+        finalize(self, self._stop)
 
     def begin(self, worker: int, epoch: Epoch) -> None:
         if worker not in self._handles:
@@ -101,21 +104,22 @@ class ProcessExecutor:
     def close(self) -> None:
         self._dismissed = True
         self._by_fd = {}
-        _stop(self._handles, os.getpid())
+        self._stop()
 
 
-def _stop(handles: dict[int, Handle], owner: int) -> None:
+def _stop(handles: dict[int, Handle], owner: int, lock: Any) -> None:
     """Ask, terminate, kill. A forked child leaves its parent's workers alone."""
     if owner != os.getpid():
         return
-    try:
-        for handle in handles.values():
-            handle.dismiss()
-        for handle in handles.values():
-            handle.join_or_terminate()
-    finally:  # also after a second Ctrl-C
-        while handles:
-            handles.popitem()[1].join_or_kill()
+    with lock:
+        try:
+            for handle in handles.values():
+                handle.dismiss()
+            for handle in handles.values():
+                handle.join_or_terminate()
+        finally:  # also after a second Ctrl-C
+            while handles:
+                handles.popitem()[1].join_or_kill()
 
 
 _OUT_OF_MEMORY = (

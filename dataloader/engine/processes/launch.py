@@ -43,6 +43,7 @@ class Launcher:
     def start(self, number: int, handles: dict[int, Handle]) -> None:
         """Start a worker and enter it in `handles`, as one step that Ctrl-C cannot split."""
         with explain_shortage(), contextlib.ExitStack() as theirs, contextlib.ExitStack() as undo:
+            _check_descriptors()
             payload = self._payload()
             with _starting():
                 our_end, end = socket.socketpair()
@@ -97,6 +98,14 @@ class _Shipment:
         finally:
             shipping.reset(token)
         return Packed, tuple(self._packed)
+
+
+def _check_descriptors() -> None:
+    """Fail early: half-way through a start, multiprocessing leaks them or loses its fork server."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, first := os.open(os.devnull, os.O_RDONLY))
+        for _ in range(12):
+            stack.callback(os.close, os.dup(first))
 
 
 _lock = threading.Lock()
