@@ -74,7 +74,7 @@ class StackDataset(Dataset[Any]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if args and kwargs:
             raise ValueError("give a StackDataset its datasets by position or by keyword, not both")
-        self._length = _common_length(self, kwargs or dict(enumerate(args)))
+        self._length = _common_length(self, {**dict(enumerate(args)), **kwargs})
         self.datasets: tuple[Any, ...] | dict[str, Any] = kwargs or args
 
     def __getitem__(self, index: Any) -> Any:

@@ -36,7 +36,7 @@ def _parts(dataset: Any, role: type) -> Any:
 
 
 def _values(parts: Any) -> Sequence[Any]:
-    return list(parts.values()) if isinstance(parts, dict) else parts  # type: ignore[no-any-return]
+    return list(parts.values()) if isinstance(parts, dict) else parts
 
 
 def _inner_indices(subset: Any, indices: Indices) -> NDArray[Any]:
@@ -94,7 +94,7 @@ class Gatherer:
         self._roles: dict[type, type | None] = {}
 
     def gather(self, dataset: Any, indices: Indices) -> Any:
-        """The batch, or None if it takes a visit to each sample, if only to fail at the right one."""
+        """The batch, or None if each sample needs a visit, if only to fail at the right one."""
         self._collator.refresh()
         try:
             return self._fill(self._pick(dataset, indices, None), len(indices))

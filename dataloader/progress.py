@@ -59,7 +59,7 @@ class IndexProgress(Progress):
         self._marks: dict[int, Mark] = {}
 
     def expect(self, number: int, mark: Mark) -> bool:
-        """Note a batch of a user's sampler. False if it was delivered before the state was saved."""
+        """Note a batch of a user's sampler. False if it was delivered before resuming."""
         self._marks[number] = mark
         if delivered := number in self.ahead:
             self._advance()

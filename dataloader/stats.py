@@ -47,7 +47,8 @@ class Stats:
             f"{self.samples_per_second:,.0f} samples/s\n"
             f"waited {self.waited:.2f} s ({share:.0%}), {self.starting:.2f} s of it for workers "
             "to start and stop\n"
-            f"fetch {self.fetch:.2f} s, collate {self.collate:.2f} s, transfer {self.transfer:.2f} s\n"
+            f"fetch {self.fetch:.2f} s, collate {self.collate:.2f} s, "
+            f"transfer {self.transfer:.2f} s\n"
             f"shared memory {self.shared_bytes / 1e6:.1f} MB, restarts {self.restarts}, "
             f"skipped samples {self.skipped}"
         )
@@ -79,7 +80,7 @@ class Counters:
             "shared_bytes": sum(ledger.leased_bytes() for ledger in list(self.ledgers)),
             "starting": min(self.starting, self.waited),
         }
-        values = vars(self) | computed
+        values: dict[str, Any] = vars(self) | computed
         return Stats(**{field.name: values[field.name] for field in dataclasses.fields(Stats)})
 
 

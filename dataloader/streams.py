@@ -54,7 +54,7 @@ class ManagedStream(IterableDataset[T_co]):
         raise NotImplementedError
 
     def announce_pass(self) -> bytes | None:
-        """Called in the parent. For a stream that was restored from a pickle, returns its `rest`."""
+        """Called in the parent. Returns the `rest` of a stream that a pickle restored."""
         raise NotImplementedError
 
     def self_splitting_parts(self) -> list[Any]:

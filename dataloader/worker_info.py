@@ -5,7 +5,7 @@ from typing import Any
 
 
 class WorkerInfo:
-    """A worker's `id`, the `num_workers` of its loader, its `seed` and its copy of the `dataset`."""
+    """A worker's `id`, its loader's `num_workers`, its `seed` and its copy of the `dataset`."""
 
     def __init__(
         self, id: int, num_workers: int, seed: int, dataset: Any, on_use: Callable[[], None]

@@ -162,7 +162,7 @@ os.register_at_fork(after_in_child=lambda: use(None))
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Like `np.empty`, but a large array is 64-byte aligned, and in a block if there is an arena."""
+    """Like `np.empty`, but a large array is 64-byte aligned, and in the arena if there is one."""
     size = math.prod(shape) * dtype.itemsize
     if size < LARGE or dtype.hasobject:
         return np.empty(shape, dtype)

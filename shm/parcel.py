@@ -148,7 +148,9 @@ def _in_script(obj: Any) -> bool:
     if obj.__module__ not in ("__main__", "__mp_main__"):
         return False
     path = obj.__qualname__.split(".")
-    found = functools.reduce(lambda owner, name: getattr(owner, name, None), path, main)
+    found: object = main
+    for name in path:
+        found = getattr(found, name, None)
     return found is obj and path[0] in _names_on_import(main)
 
 

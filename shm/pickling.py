@@ -70,7 +70,7 @@ class Packer:
         self._arena = arena
         self._class_numbers = class_numbers
         self._file = io.BytesIO()
-        self._found: list[tuple[weakref.ref[Bytes], Block, int, int]] = []
+        self._found: list[tuple[weakref.ref[Bytes] | None, Block, int, int]] = []
         self._reducers: Reducers = {}
         self.extend({})
 
@@ -94,7 +94,7 @@ class Packer:
         lent: dict[Block, int] = {}
         buffers = []
         for root, block, start, stop in found:
-            if root() is not None:
+            if root is not None and root() is not None:
                 block, start, stop = self._copy(block.bytes()[start:stop]), 0, stop - start
             buffers.append((lent.setdefault(block, len(lent)), start, stop))
         return None if long else data, [self._arena.lend(block) for block in lent], buffers
@@ -144,8 +144,8 @@ class Packer:
                 start = address_of(array) - block.address
                 self._found.append((weakref.ref(root), block, start, start + raw.nbytes))
                 return False
-        block = self._copy(np.frombuffer(raw, np.uint8))
-        self._found.append((weakref.ref(block.bytes()), block, 0, raw.nbytes))
+        copy = self._copy(np.frombuffer(raw, np.uint8))
+        self._found.append((None, copy, 0, raw.nbytes))
         return False
 
     def _copy(self, data: Bytes) -> Block:

@@ -251,8 +251,7 @@ class Tensor(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
         # Another library's operand could keep what it is handed, so it gets lasting aliases.
-        known = Tensor | np.ndarray | np.generic | int | float | complex | list | tuple
-        unwrap = Tensor.peek if all(isinstance(value, known) for value in inputs) else Tensor.numpy
+        unwrap = Tensor.peek if all(isinstance(v, _KNOWN) for v in inputs) else Tensor.numpy
         result = getattr(ufunc, method)(*_unwrap(inputs, unwrap), **_unwrap(options, unwrap))
         results = result if isinstance(result, tuple) else (result,)
         outs = options.get("out", (None,) * len(results))
@@ -275,6 +274,9 @@ class Tensor(NDArrayOperatorsMixin):
         """Like `__reduce__`, but the receiving process gets a view of the same storage."""
         array = self.peek()
         return Tensor.on, (self._storage, array.shape, array.dtype, self._offset(), array.strides)
+
+
+_KNOWN = Tensor, np.ndarray, np.generic, int, float, complex, list, tuple
 
 
 def _view(

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.helpers import START_METHODS, Resources, eventually
 
-pytest_plugins = ["tests.flaky_plugin", "pytester"]
+pytest_plugins = ["tests.flaky_plugin"]
 
 settings.register_profile(
     "seeded",

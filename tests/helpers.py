@@ -85,8 +85,8 @@ def assert_same(actual, expected):
         assert len(actual) == len(expected)
         for one, other in zip(actual, expected, strict=True):
             assert_same(one, other)
-    elif type(expected).__module__.startswith("torch"):
-        sys.modules["torch"].testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    elif (torch := sys.modules.get("torch")) and isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
         assert actual.requires_grad == expected.requires_grad
     else:
         assert actual == expected

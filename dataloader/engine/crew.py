@@ -10,7 +10,6 @@ from dataloader.engine import lifecycle
 from dataloader.engine.epoch_sync import EpochSync
 from dataloader.engine.inline import InlineExecutor
 from dataloader.engine.messages import Epoch, Executor, Job
-from dataloader.seeding.catalog import FEW
 from dataloader.seeding.search import Survey, survey
 from shm.pickling import number_classes
 
@@ -31,8 +30,8 @@ class Team:
         if job.seeded or job.stream:
             found = survey(job.roots(), shallow=not job.seeded)
             job.catalog.update(found, scan=job.seeded and job.reseed)
-        many = job.reseed and len(job.catalog.to_reseed()) > FEW
-        self.by_worker = many or job.worker_init_fn is not None or "get_worker_info" in found.names
+        per_worker = job.worker_init_fn is not None or "get_worker_info" in found.names
+        self.by_worker = per_worker or not (job.reseed and job.catalog.all_follow_batches())
         """Whether it matters which worker gets a batch."""
         self._started = False
         found.seen = {}

@@ -28,7 +28,7 @@ class Failure(NamedTuple):
 
     def rebuild(self) -> BaseException:
         native = _native_base(self.kind)
-        error = native.__new__(self.kind, *self.args)
+        error: BaseException = native.__new__(self.kind, *self.args)
         with contextlib.suppress(TypeError):
             native.__init__(error, *self.args)  # sets what C keeps, such as errno
         for name, value in self.fields.items():

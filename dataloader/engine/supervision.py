@@ -37,7 +37,8 @@ class Coroner:
     def examine(self, death: Death, tasks: dict[int, Task]) -> str:
         """Returns the words for a warning, or raises if the worker is not to be replaced."""
         job = self._job
-        what = f"worker {death.worker} {death.cause} while {describe_activity(job, death.last_seen, tasks)}"
+        activity = describe_activity(job, death.last_seen, tasks)
+        what = f"worker {death.worker} {death.cause} while {activity}"
         blamed = next(iter(tasks), ("idle", death.worker))
         self._deaths[blamed] += 1
         if death.hopeless:

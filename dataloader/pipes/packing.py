@@ -27,7 +27,7 @@ class Pack(Step):
         self._counting = np.arange(length + 1)
 
     def produce(self, run: Run) -> Pairs:
-        # When a row is given, at most one sequence is left over. The counter is how much of it went.
+        # After a row, at most one sequence is left over. The counter is how much of it went.
         state = refill(run.state(0), self.source, run.input())
         length, split, start = self.length, self.overflow == "split", state.counters[0]
         places: list[tuple[Address, int, int]] = []

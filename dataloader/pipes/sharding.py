@@ -61,7 +61,7 @@ class Shard(Step):
             before = [(handle, handle.export()) for handle in global_handles().values()]
             pairs = self.source.open(self._shared(run))
             pair = next(pairs, None)
-            # Swapping is dear, so it stops for the global generators that the first item left alone.
+            # Swapping is dear, so it stops for the globals that the first item left alone.
             unused = {id(handle) for handle, state in before if handle.export() == state}
         swap.keep_only([handle for handle in swap.handles if id(handle) not in unused])
         if (
@@ -71,8 +71,8 @@ class Shard(Step):
             and self.source.splits_itself is None
         ):
             raise RuntimeError(
-                f"{self.source!r} asked for its worker's id, so it may split itself and must not be "
-                "split again. Set its splits_itself to True, or to False if it does not."
+                f"{self.source!r} asked for its worker's id, so it may split itself and must not "
+                "be split again. Set its splits_itself to True, or to False if it does not."
             )
         while pair is not None:
             yield pair

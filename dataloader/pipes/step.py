@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
-from dataloader.pipes.run import Address, Pairs, Run, State
 from dataloader.errors import CheckpointError
+from dataloader.pipes.run import Address, Pairs, Run, State
 from dataloader.replay import Trail
 from dataloader.seeding import sample
 from dataloader.seeding.catalog import held_in
+from dataloader.seeding.generators import generator_types
 from dataloader.seeding.search import survey
 from dataloader.seeding.tape import Swap, pass_counters
-from dataloader.seeding.generators import generator_types
 
 
 class Step:

@@ -1,12 +1,12 @@
 """Workers as actors on a Ray cluster: `DataLoader(..., backend="ray")`."""
 
-import importlib.util
-
-if importlib.util.find_spec("ray") is None:
+try:
+    from dataloader.ray.backend import RayOptions
+except ModuleNotFoundError as error:
+    if error.name != "ray":
+        raise
     raise ModuleNotFoundError(
         'backend="ray" needs Ray, which is not installed. Install this package\'s extra [ray].'
-    )
-
-from dataloader.ray.backend import RayOptions
+    ) from error
 
 __all__ = ["RayOptions"]

@@ -72,6 +72,11 @@ class Catalog:
     def to_reseed(self) -> list[Held]:
         return [held for held in self.held if not held.kept and not held.of_library]
 
+    def all_follow_batches(self) -> bool:
+        """False if some held generator runs on from one batch of a worker to its next."""
+        runs_on = any(held.path and (held.kept or held.of_library) for held in self.held)
+        return not runs_on and len(self.to_reseed()) <= FEW
+
     def load(self, origins: dict[str, str]) -> None:
         self.origins = self._saved_origins = dict(origins)
 

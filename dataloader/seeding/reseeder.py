@@ -126,12 +126,14 @@ class StreamReseeder(Reseeder):
         self._counters = pass_counters(found)
 
     def _begin_held(self, step: int) -> None:
-        # With neither the rank nor the loader's seed, so that ranks that agreed still agree.
-        # A pipe sees to agreement itself, where it is needed.
-        if not isinstance(self._job.dataset, ManagedStream):
+        if isinstance(
+            self._job.dataset, ManagedStream
+        ):  # it sees to agreement where that is needed
+            super()._begin_held(step)
+        else:  # with neither the rank nor the loader's seed, so that ranks that agreed still agree
             step = epoch_step(self._epoch.agreed_number()) ^ self._worker
-        for held in self._held:
-            held.handle.reseed(derive("stream", held.origin), step)
+            for held in self._held:
+                held.handle.reseed(derive("stream", held.origin), step)
         self._as_begun = [(held, held.handle.export()) for held in self._held + self._in_step]
 
     def plan(self) -> None:

@@ -1,6 +1,5 @@
 """`sample_rng`, and the scope that tells it which sample is being read."""
 
-from collections.abc import MutableSequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,7 +16,7 @@ class Scope:
 
     __slots__ = ("_for", "_rng", "cell", "first", "key")
 
-    def __init__(self, key: Any, cell: MutableSequence[Any] | memoryview, first: Any = 0) -> None:
+    def __init__(self, key: Any, cell: Any, first: int = 0) -> None:
         self.key, self.cell, self.first = key, cell, first
         self._for: Any = None
 

@@ -56,12 +56,30 @@ def _reduce_batch_tensor(tensor: Any) -> Reduced:
         return reductions.reduce_tensor(tensor)  # type: ignore[no-any-return]
     if (parts := split_tensor(tensor)) and not tensor.__dict__:
         return rebuild, parts[:1] if parts[1] is torch.from_numpy else parts
+    if tensor.layout is not torch.strided and not tensor.is_nested:
+        return _reduce_sparse(tensor)
     dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
     if dense and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes:
         # torch would send the whole storage, which may be the dataset's.
         view, tensor = tensor, tensor.detach().clone().as_subclass(type(tensor))
         tensor.requires_grad_(view.requires_grad).__dict__.update(view.__dict__)
     return tensor.__reduce_ex__(5)  # type: ignore[no-any-return]
+
+
+def _reduce_sparse(tensor: Any) -> Reduced:
+    """torch's own pickling keeps each sparse tensor that it loads, for `torch.load` to check."""
+    options = {"check_invariants": False, "requires_grad": tensor.requires_grad}
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        make = functools.partial(
+            torch.sparse_coo_tensor, is_coalesced=tensor.is_coalesced(), **options
+        )
+        return make, (tensor._indices(), tensor._values(), tensor.shape)
+    by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+    major = tensor.crow_indices() if by_rows else tensor.ccol_indices()
+    minor = tensor.col_indices() if by_rows else tensor.row_indices()
+    make = functools.partial(torch.sparse_compressed_tensor, layout=tensor.layout, **options)
+    return make, (major, minor, tensor.values(), tensor.shape)
 
 
 def _reduce_dataset_tensor(tensor: Any) -> Reduced:
@@ -91,13 +109,17 @@ def _rebuild_typed_storage(storage: Any, dtype: Any) -> Any:
 
 def _plain_subclasses(cls: type) -> Iterator[type]:
     yield cls
+    subclass: type
     for subclass in cls.__subclasses__():
         if not {"__reduce_ex__", "__torch_dispatch__"} & vars(subclass).keys():
             yield from _plain_subclasses(subclass)
 
 
 def batch_reducers() -> Reducers:
-    storages = {torch.UntypedStorage: _reduce_storage, torch.TypedStorage: _reduce_typed_storage}
+    storages: Reducers = {
+        torch.UntypedStorage: _reduce_storage,
+        torch.TypedStorage: _reduce_typed_storage,
+    }
     return dict.fromkeys(_plain_subclasses(torch.Tensor), _reduce_batch_tensor) | storages
 
 

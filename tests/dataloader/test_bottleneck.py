@@ -27,7 +27,8 @@ def test_any_worker_count_and_start_method_gives_a_report(tmp_path, start_method
             parser.add_argument("--num-workers", type=int), parser.add_argument("--json")
             args = parser.parse_args()
             multiprocessing.set_start_method(args.json)
-            print(len(list(dl.DataLoader(dl.TensorDataset(np.ones(40)), 2, num_workers=args.num_workers))))
+            dataset = dl.TensorDataset(np.ones(40))
+            print(len(list(dl.DataLoader(dataset, 2, num_workers=args.num_workers))))
     """
     done, report = profile(tmp_path, script, "--num-workers", workers, "--json", start_method)
     assert done.stdout.startswith("20\n") and f"num_workers={workers}" in done.stdout
@@ -54,7 +55,8 @@ PLANTED = """
         planted("collate", 0.04)
     def hook(worker):
         planted("start", 0.02)
-    loader = dl.DataLoader(Data(range(96)), 8, num_workers=1, collate_fn=collate, worker_init_fn=hook)
+    options = dict(num_workers=1, collate_fn=collate, worker_init_fn=hook)
+    loader = dl.DataLoader(Data(range(96)), 8, **options)
     for _ in range(10 if cause == "start" else 1):
         for batch in loader:
             planted("step", 0.08)

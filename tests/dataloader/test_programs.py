@@ -151,7 +151,8 @@ def test_descriptors_run_out_while_workers_start(tmp_path, start_method):
     script = f"""
         import resource, psutil, dataloader as dl
         if __name__ == "__main__":
-            loader = dl.DataLoader(range(9), num_workers=1, multiprocessing_context={start_method!r})
+            method = {start_method!r}
+            loader = dl.DataLoader(range(9), num_workers=1, multiprocessing_context=method)
             list(loader)
             me, loader.num_workers = psutil.Process(), 3
             family = me.children(True)
@@ -197,7 +198,8 @@ def test_a_tiny_or_full_dev_shm_is_no_obstacle(tmp_path, start_method, size):
             table = np.arange(2_000_000).reshape(40, -1)
             small = [shm.tensor(row).share_memory_() for row in table]
             data = dl.TensorDataset(table, shm.tensor(table))
-            kept = list(dl.DataLoader(data, 2, num_workers=2, multiprocessing_context={start_method!r}))
+            method = {start_method!r}
+            kept = list(dl.DataLoader(data, 2, num_workers=2, multiprocessing_context=method))
             print([(np.concatenate(field) == table).all().item() for field in zip(*kept)])
     """
     assert run_python(write_script(tmp_path, script), prefix=prefix).stdout == "[True, True]\n"

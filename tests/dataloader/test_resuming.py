@@ -226,10 +226,14 @@ def test_a_stream_that_replays_in_another_order_is_caught_but_noise_is_fine(wrap
 
         def __iter__(self):
             rng = np.random.default_rng()
-            return ((n, rng.random(), "") for n in (rng.permutation if self.shuffled else range)(99))
+            return (
+                (n, rng.random(), "") for n in (rng.permutation if self.shuffled else range)(99)
+            )
 
     def resume(shuffled):
-        loader = dl.DataLoader(wrap(Unseeded(shuffled)), 9, collate_fn=lambda b: np.array(len(b))[None])
+        loader = dl.DataLoader(
+            wrap(Unseeded(shuffled)), 9, collate_fn=lambda b: np.array(len(b))[None]
+        )
         loader.load_state_dict(state_after(loader, 2)[1])
         return sum(flat(loader))
 

@@ -57,7 +57,8 @@ def test_100_000_tiny_tensors_need_few_descriptors_and_mappings(tmp_path, export
         aliases = [t.numpy() for t in tensors] if {exported} else tensors
         for t in tensors:
             t.share_memory_()
-        assert all(t.is_shared() and a.item() == n for n, (t, a) in enumerate(zip(tensors, aliases)))
+        assert all(t.is_shared() for t in tensors)
+        assert [alias.item() for alias in aliases] == list(range(100_000))
         print(len(open("/proc/self/maps").readlines()))
     """
     assert int(run_python(write_script(tmp_path, script)).stdout) < 1000

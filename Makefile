@@ -1,0 +1,49 @@
+# Each target makes its own virtual environment under .venvs/ and installs what it needs.
+PYTHON ?= python3
+ARGS ?=
+
+.PHONY: demo test lint docs integration compatibility soak flaky bench bench-wide bench-features bench-ray clean
+
+demo: .venvs/examples/ready
+	.venvs/examples/bin/python examples/digits.py
+
+test: .venvs/test/ready
+	.venvs/test/bin/python -m pytest $(ARGS)
+
+lint: .venvs/lint/ready
+	.venvs/lint/bin/ruff check .
+	.venvs/lint/bin/ruff format --check .
+	.venvs/lint/bin/mypy
+
+docs: .venvs/docs/ready
+	.venvs/docs/bin/mkdocs build --strict
+
+integration: .venvs/integration/ready
+	tools/loopback-only .venvs/integration/bin/python -m pytest tests/integration $(ARGS)
+
+compatibility:
+	tools/check-installs $(PYTHON)
+
+soak: .venvs/test/ready
+	.venvs/test/bin/python -m tests.soak $(ARGS)
+
+flaky: .venvs/test/ready
+	tools/under-load .venvs/test/bin/python -m pytest -q -m processes --count 50 $(ARGS)
+
+bench: .venvs/bench/ready
+	.venvs/bench/bin/python -m benchmarks $(ARGS)
+
+bench-wide bench-features: bench-%: .venvs/bench/ready
+	.venvs/bench/bin/python -m benchmarks.$* $(ARGS)
+
+bench-ray: .venvs/bench/ready
+	tools/loopback-only .venvs/bench/bin/python -m benchmarks.remote $(ARGS)
+
+clean:
+	rm -rf .venvs build dist site *.egg-info
+
+.PRECIOUS: .venvs/%/ready
+.venvs/%/ready: pyproject.toml
+	$(PYTHON) -m venv .venvs/$*
+	.venvs/$*/bin/pip install --quiet --editable ".[$*]"
+	touch $@
