@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dataloader import checkpoint, options, stats
@@ -40,7 +40,7 @@ class Planner:
             backend = importlib.import_module("dataloader.ray").RayOptions()
         self._backend: Backend | None = backend and backend.make_backend()
 
-    def iterate(self, loader: Options) -> Batches:
+    def iterate(self, loader: Options) -> Iterator[Any]:
         history = self.history
         saved = history.latest if history.resuming else None
         passes: list[Callable[[], Pass]] = []

@@ -1,5 +1,8 @@
 """The drop-in: the plain loader with torch's defaults, attributes and draws of random numbers."""
 
+import functools
+import weakref
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +19,31 @@ from dataloader.options import Options, index_sampler
 from dataloader.planner import Planner
 from dataloader.progress import Progress
 from dataloader.torch.generators import draw
+from dataloader.torch.lightning import OneBehind, find_prefetcher
 from dataloader.torch.workers import is_datapipe, ranks
+
+# Kept outside the planners, which have to pickle.
+_read_ahead: weakref.WeakKeyDictionary[Planner, weakref.ref[OneBehind]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class _TorchPlanner(Planner):
     """Without `seed=`, each epoch draws its seeds as torch's loader does."""
 
     _workers_seed: int | None = None  # persistent workers draw theirs only once
+
+    def iterate(self, loader: Options) -> Iterator[Any]:
+        batches = super().iterate(loader)
+        if not (fetcher := find_prefetcher()):
+            return batches
+        behind = OneBehind(batches, functools.partial(super().save, loader), fetcher)
+        _read_ahead[self] = weakref.ref(behind)
+        return behind
+
+    def save(self, loader: Options) -> dict[str, Any]:
+        behind = _read_ahead[self]() if self in _read_ahead else None
+        return dict((behind and behind.trained_state()) or super().save(loader))
 
     def ensure_seed(self, loader: Options) -> None:
         pass
