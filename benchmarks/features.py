@@ -4,13 +4,17 @@ To add a case, write a function that takes a variant's name and returns a figure
 with `suite.case(unit, *variants)`. The last variant is the baseline.
 """
 
+import random
 import time
+import timeit
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import psutil
 
+from benchmarks.datasets import Records
 from benchmarks.isolation import tree_pss
 from benchmarks.suite import Suite
 from benchmarks.timing import consume
@@ -94,6 +98,44 @@ def shared_list(variant: str) -> float:
     Pass(paths)[0]
     with make_loader("ours", Pass(paths), num_workers=1, multiprocessing_context="fork") as loader:
         return next(iter(loader)).item() / 1e6
+
+
+class HoldsGenerators(list[int]):
+    def __init__(self) -> None:
+        super().__init__(range(20_000))
+        self.held = np.random.default_rng(0), np.random.RandomState(1), random.Random(2)
+
+
+@suite.case("µs/batch", "ours", "drop-in", "unseeded")
+def reseeding(variant: str) -> float:
+    """A worker's time for a batch of one trivial sample, with three held generators to re-seed.
+
+    The global ones are re-seeded too. The baseline has no workers, and so re-seeds nothing.
+    """
+    library, workers = ("ours", 0) if variant == "unseeded" else (variant, 1)
+    loader = make_loader(
+        library, HoldsGenerators(), batch_size=1, num_workers=workers, collate_fn=len
+    )
+    with loader:
+        list(loader)
+    return loader.stats().fetch / loader.stats().batches * 1e6
+
+
+@suite.case("ns/batch", "with", "without")
+def statistics(variant: str) -> float:
+    """Records, with and without the clocks and counters.
+
+    With no workers, nothing else hides their cost. It is small beside the machine's noise, so
+    this takes the best of many short passes.
+    """
+    if variant == "without":
+        from dataloader import iterator, stats
+        from dataloader.engine import dispatch, worker
+
+        iterator.perf_counter = dispatch.perf_counter = worker.perf_counter = float
+        iterator.Batches._account = stats.Counters.add_batch = staticmethod(slice)
+    loader = make_loader("ours", Records(32 * 200), batch_size=32, num_workers=0)
+    return min(timeit.repeat(lambda: deque(loader, 0), number=1, repeat=300)) / 200 * 1e9
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from torch.utils.data import (
     random_split,
 )
 
+from dataloader.torch.accelerate import use_in_accelerate
 from dataloader.torch.collate import default_collate, default_convert
 from dataloader.torch.loader import DataLoader
 from dataloader.torch.samplers import WeightedRandomSampler
@@ -46,4 +47,5 @@ __all__ = [
     "default_convert",
     "get_worker_info",
     "random_split",
+    "use_in_accelerate",
 ]
