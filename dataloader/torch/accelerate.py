@@ -34,6 +34,7 @@ def use_in_accelerate(**options: Any) -> contextlib.ExitStack:
         # The attributes that it copies from the old loader, with their defaults.
         mock.patch.dict(data_loader._PYTORCH_DATALOADER_KWARGS, defaults | options),
         mock.patch.object(adapter, "__init__", _without_torchdata(adapter.__init__)),
+        mock.patch.object(data_loader.DataLoaderDispatcher, "state_dict", _dispatchers_state),
     ):
         patches.enter_context(patch)
     return patches
@@ -61,16 +62,25 @@ class _StandIn(metaclass=_BuildsOurs):
 
 def _without_torchdata(original: Any) -> Any:
     """With `use_stateful_dataloader=True`, Accelerate is to save our loader's own state."""
-    from accelerate import PartialState, data_loader
+    from accelerate import PartialState
 
     def init(self: Any, dataset: Any, use_stateful_dataloader: bool = False, **kwargs: Any) -> None:
-        dispatches = type(self) is data_loader.DataLoaderDispatcher
-        if use_stateful_dataloader and dispatches and PartialState().num_processes > 1:
+        if use_stateful_dataloader and PartialState().num_processes > 1:
             raise ValueError(
-                "use_stateful_dataloader=True needs dispatch_batches=False: one process that "
-                "dispatches to others saves its state too late, so resuming would lose batches"
+                "with use_stateful_dataloader=True, all processes write one file at once, which "
+                "can damage it. Leave it off, and call accelerator.register_for_checkpointing() "
+                "on the prepared loader."
             )
         original(self, dataset, **kwargs)
         self.use_stateful_dataloader = use_stateful_dataloader
 
     return init
+
+
+def _dispatchers_state(self: Any) -> Any:
+    if self.state.num_processes > 1:
+        raise RuntimeError(
+            "a loader that dispatches to other processes has read ahead of them, so resuming from "
+            "its state would lose batches. Use DataLoaderConfiguration(dispatch_batches=False)."
+        )
+    return self.dl_state_dict

@@ -4,8 +4,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import set_seed
 
-from dataloader.torch import DataLoader, TensorDataset
-from dataloader.torch.accelerate import use_in_accelerate
+from dataloader.torch import DataLoader, TensorDataset, use_in_accelerate
 
 if __name__ == "__main__":
     use_in_accelerate()

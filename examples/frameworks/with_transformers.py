@@ -5,7 +5,7 @@ import tempfile
 import torch
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
 
-from dataloader.torch.accelerate import use_in_accelerate
+from dataloader.torch import use_in_accelerate
 
 
 class Sentences:

@@ -7,8 +7,7 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import set_seed
 
 import dataloader
-from dataloader.torch import DataLoader
-from dataloader.torch.accelerate import use_in_accelerate
+from dataloader.torch import DataLoader, use_in_accelerate
 from tests.integration.launching import joined, reports, torchrun
 from tests.integration.programs import accelerate_ranks
 from tests.integration.programs.accelerate_ranks import Stream, rows
@@ -219,13 +218,16 @@ class TestTwoProcesses:
         assert sorted(column(batches)) == list(range(48))
         assert all(column(batches, "ours"))
 
-    @pytest.mark.parametrize("name", ["skipped", "restored"])
+    @pytest.mark.parametrize("name", ["skipped", "restored", "restored stream"])
     def test_they_resume(self, two_ranks, name):
         first, second = reports(two_ranks, name)
         for expected, rest in first, second:
             assert len(rest) == 4
             assert column(rest) == column(expected)
 
-    def test_a_state_that_would_lose_batches_is_refused(self, two_ranks):
-        first, second = reports(two_ranks, "refused")
-        assert "dispatch_batches=False" in first == second
+    @pytest.mark.parametrize(
+        ("name", "advice"),
+        [("one file", "register_for_checkpointing"), ("read ahead", "dispatch_batches=False")],
+    )
+    def test_a_state_that_cannot_be_trusted_is_refused(self, two_ranks, name, advice):
+        assert [advice in message for message in reports(two_ranks, name)] == [True, True]

@@ -28,7 +28,11 @@ each_way_to_resume = pytest.mark.parametrize(
     ("kind", "options"),
     [
         pytest.param(LOADERS[kind], WORKERS[workers], id=f"{kind}-{workers}")
-        for kind, workers in [("torch", "inline"), ("plain", "workers"), ("torch", "persistent")]
+        for kind, workers in [
+            ("torch", "seeded inline"),
+            ("plain", "workers"),
+            ("torch", "persistent"),
+        ]
     ],
 )
 CUTS = {"epochs": 2, "first_cut": 3, "every": 3}  # in both epochs, and between them
@@ -165,7 +169,7 @@ def test_a_stream_that_is_in_another_epoch_than_its_state_is_refused():
             list(loader)
 
 
-def test_a_shuffled_stream_in_another_epoch_than_its_state_loses_nothing_silently():
+def test_a_shuffled_stream_in_another_epoch_than_its_state_is_refused():
     dataset = shuffled()
     dataset.set_epoch(1)
     with dataloader.DataLoader(dataset, 8, num_workers=2) as loader:
@@ -175,7 +179,7 @@ def test_a_shuffled_stream_in_another_epoch_than_its_state_loses_nothing_silentl
         state = loader.state_dict()
     with dataloader.DataLoader(shuffled(), 8, num_workers=2) as loader:
         loader.load_state_dict(state)
-        with pytest.raises(ValueError, match=r"set_epoch\(1\)"):
+        with pytest.raises(dataloader.CheckpointError, match="set its epoch as it was"):
             list(loader)
 
 
@@ -212,12 +216,30 @@ def test_as_the_source_of_a_pipe_it_resumes_exactly(kind, options):
     check_resuming(lambda: kind(piped(shuffled(4, 40)), 8, **options), set_epoch=True, **CUTS)
 
 
-@pytest.mark.parametrize("split", [False, True], ids=["by the pipe", "by its owner"])
-def test_as_the_source_of_a_pipe_it_is_shared_out_between_ranks(workers, split, monkeypatch):
+def test_without_a_seed_the_drop_in_completes_the_saved_epoch_of_a_pipe_on_it(workers):
+    with dataloader.torch.DataLoader(piped(shuffled()), 8, num_workers=workers) as loader:
+        batches = iter(loader)
+        next(batches)
+        state = through_json(loader.state_dict())
+        rest = ids(batches)
+    with dataloader.torch.DataLoader(piped(shuffled()), 8, num_workers=workers) as loader:
+        loader.load_state_dict(state)
+        assert ids(loader) == rest
+
+
+def test_a_pipe_on_it_is_shared_out_by_its_own_split_between_ranks(workers, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     seen = []
     for rank in range(2):
         monkeypatch.setenv("RANK", str(rank))
-        source = split_dataset_by_node(shuffled(), rank, 2) if split else shuffled()
+        source = split_dataset_by_node(shuffled(), rank, 2)
         seen += ids(dataloader.DataLoader(piped(source), 8, num_workers=workers))
     assert sorted(seen) == ALL
+
+
+def test_a_pipe_says_once_that_it_does_not_split_it_between_ranks(workers, monkeypatch, caplog):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    orders = epochs(dataloader.DataLoader(piped(shuffled()), 8, num_workers=workers))
+    assert [sorted(order) for order in orders] == [ALL] * 2
+    assert caplog.text.count("every rank gets the same items") == 1

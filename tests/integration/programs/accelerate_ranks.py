@@ -5,8 +5,7 @@ import sys
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import set_seed
 
-from dataloader.torch import DataLoader, IterableDataset, get_worker_info
-from dataloader.torch.accelerate import use_in_accelerate
+from dataloader.torch import DataLoader, IterableDataset, get_worker_info, use_in_accelerate
 from tests.integration.programs.common import Noisy, report
 
 
@@ -40,21 +39,28 @@ def main(folder):
     loader.set_epoch(1)
     report(folder, "skipped", [whole[2:], rows(accelerator.skip_first_batches(loader, 2))])
 
-    accelerator, loader = prepare(Noisy(), use_stateful_dataloader=True)
-    rows(loader)
-    batches = iter(loader)
-    next(batches), next(batches)
-    accelerator.save_state(f"{folder}/state")
-    rest = rows(batches)
-    accelerator.wait_for_everyone()
-    accelerator, loader = prepare(Noisy(), use_stateful_dataloader=True)
-    accelerator.load_state(f"{folder}/state")
-    report(folder, "restored", [rest, rows(loader)])
+    for name, kind in ("restored", Noisy), ("restored stream", Stream):
+        accelerator, loader = prepare(kind(), dispatch_batches=False)
+        accelerator.register_for_checkpointing(loader)
+        rows(loader)
+        batches = iter(loader)
+        next(batches), next(batches)
+        accelerator.save_state(f"{folder}/{name}")
+        rest = rows(batches)
+        accelerator.wait_for_everyone()
+        accelerator, loader = prepare(kind(), dispatch_batches=False)
+        accelerator.register_for_checkpointing(loader)
+        accelerator.load_state(f"{folder}/{name}")
+        report(folder, name, [rest, rows(loader)])
 
     try:
-        prepare(Stream(), use_stateful_dataloader=True)
+        prepare(Noisy(), use_stateful_dataloader=True)
     except ValueError as error:
-        report(folder, "refused", str(error))
+        report(folder, "one file", str(error))
+    try:
+        prepare(Stream())[1].state_dict()
+    except RuntimeError as error:
+        report(folder, "read ahead", str(error))
     accelerator.end_training()
 
 
