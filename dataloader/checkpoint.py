@@ -19,7 +19,8 @@ class Layout(NamedTuple):
     rank: int
     world_size: int
     workers: int | None = None
-    """Only for a stream. The rest are only for an indexed dataset."""
+    pipe: str | None = None
+    """These two are only for a stream. The rest are only for an indexed dataset."""
     length: int | None = None
     sampler: str | None = None
     distributed: bool = False
@@ -41,11 +42,13 @@ class History:
     """Whether the user has asked for the epoch of `latest` since loading it."""
     moved_on: bool = False
     """Whether the user has chosen the next epoch since `latest` began."""
+    at_length: bool = False
+    """Whether the loaded pass had given `len(loader)` batches, and so has probably ended."""
     _length: int | None = -1  # of the loader; -1 until it is needed, since users' code may be slow
 
     def begin(self, progress: Progress, layout: Layout) -> None:
         self.latest, self.layout, self._length = progress, layout, -1
-        self.resuming = self.pinned = self.moved_on = False
+        self.resuming = self.pinned = self.moved_on = self.at_length = False
 
     def set_epoch(self, epoch: int) -> None:
         self.chosen = epoch
@@ -103,9 +106,10 @@ def _load(state: dict[str, Any], layout: Layout) -> tuple[History, dict[str, str
     progress = StreamProgress(0, 0) if layout.stream else IndexProgress(0)
     progress.load(position)
     history.latest, history.moved_on = progress, expect(position["left"], bool)
+    history.at_length = expect(position["at_length"], bool)
     progress.own = saved.rank == layout.rank
     if saved._replace(rank=layout.rank) != layout:
-        if progress.finished or history.moved_on or expect(position["at_length"], bool):
+        if progress.finished or history.moved_on or history.at_length:
             history.latest = _finished(progress, layout)
             return history, origins
         if isinstance(progress, IndexProgress) and saved.distributed and layout.distributed:
@@ -119,7 +123,7 @@ def _load(state: dict[str, Any], layout: Layout) -> tuple[History, dict[str, str
     return history, origins
 
 
-_MID_EPOCH = "sampler", "batch_size", "drop_last", "workers", "distributed"
+_MID_EPOCH = "pipe", "sampler", "batch_size", "drop_last", "workers", "distributed"
 
 
 def _require_same(saved: Layout, layout: Layout, *names: str) -> None:

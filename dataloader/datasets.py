@@ -130,6 +130,11 @@ class ChainDataset(IterableDataset[T_co]):
         return sum(map(len, self.datasets))
 
 
+def plain(index: Any) -> Any:
+    """Indices are kept in arrays, but datasets get Python ints."""
+    return int(index) if isinstance(index, np.integer) else index
+
+
 class Subset(Dataset[T_co]):
     """The samples of `dataset` at `indices`."""
 
@@ -137,13 +142,9 @@ class Subset(Dataset[T_co]):
         self.dataset, self.indices = dataset, indices
 
     def __getitem__(self, index: Any) -> T_co:
-        inner = [self._inner(i) for i in index] if isinstance(index, list) else self._inner(index)
-        sample: T_co = self.dataset[inner]
-        return sample
-
-    def _inner(self, index: int) -> Any:
-        inner = self.indices[index]
-        return int(inner) if isinstance(inner, np.integer) else inner
+        if isinstance(index, list):
+            return self.dataset[[plain(self.indices[i]) for i in index]]  # type: ignore[no-any-return]
+        return self.dataset[plain(self.indices[index])]  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         return len(self.indices)

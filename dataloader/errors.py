@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Unlike the method, this also works on a frozen dataclass."""
+    object.__setattr__(error, "__notes__", [*getattr(error, "__notes__", ()), note])
+
+
 class CollateError(ValueError, RuntimeError):
     """Samples that do not fit into one batch. It is a `RuntimeError` too, as under torch."""
 

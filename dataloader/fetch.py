@@ -11,6 +11,7 @@ from dataloader.collate import leaves, staging
 from dataloader.collate.walker import Collator
 from dataloader.engine.messages import Job, Task
 from dataloader.engine.threads import Threads
+from dataloader.errors import add_note
 from dataloader.gather import Gatherer, read_in_bulk, reads_in_bulk
 from dataloader.seeding import sample
 
@@ -66,7 +67,7 @@ class Fetcher:
             except self._job.skip_errors:
                 pass  # find out which sample it was
             except Exception as error:
-                error.add_note(f"Raised while reading samples {_abridge(indices)}.")
+                add_note(error, f"Raised while reading samples {_abridge(indices)}.")
                 raise
         if self._job.threads > 1 and len(indices) > 1:
             return self._read_on_threads(indices)
@@ -84,7 +85,7 @@ class Fetcher:
             except self._job.skip_errors as error:
                 self._skipped.append(f"sample {index!r}: {type(error).__name__}: {error}")
             except Exception as error:
-                error.add_note(f"Raised while reading sample {index!r}.")
+                add_note(error, f"Raised while reading sample {index!r}.")
                 raise
         return samples
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dataloader.bridge import torch_support
 from dataloader.collate.walker import Collator, Wrap
-from dataloader.datasets import ConcatDataset, StackDataset, Subset, TensorDataset, locate
+from dataloader.datasets import ConcatDataset, StackDataset, Subset, TensorDataset, locate, plain
 from dataloader.orders import Indices
 from shm import arena
 
@@ -39,16 +39,27 @@ def _values(parts: Any) -> Sequence[Any]:
     return list(parts.values()) if isinstance(parts, dict) else parts
 
 
-def _inner_indices(subset: Any, indices: Indices) -> NDArray[Any]:
+def _inner_rows(subset: Any, rows: Indices) -> Indices:
     table = subset.indices
-    if isinstance(table, list | tuple | range):
-        return np.array(list(map(table.__getitem__, indices.tolist())))
-    return np.asarray(table)[indices]
+    if (torch := torch_support()) and (parts := torch.split_tensor(table)):
+        table = parts[0]
+    if type(table) is np.ndarray:
+        inner = table[rows]
+    else:
+        keys = list(map(table.__getitem__, rows.tolist()))
+        if not all(issubclass(kind, int | np.integer) for kind in set(map(type, keys))):
+            raise _NotArraysError
+        inner = np.array(keys)
+    if inner.ndim != 1 or inner.dtype.kind not in "iu":
+        raise _NotArraysError
+    return inner
 
 
 def reads_in_bulk(dataset: Any) -> bool:
     """Whether a `__getitems__` of the user's is at the bottom of `dataset`."""
     if role := _role(dataset):
+        if role is ConcatDataset and not isinstance(dataset, role):
+            return False  # torch's never calls its parts' `__getitems__`
         return any(map(reads_in_bulk, _values(_parts(dataset, role))))
     return bool(getattr(dataset, "__getitems__", None))
 
@@ -61,7 +72,7 @@ def read_in_bulk(dataset: Any, indices: Any) -> Any:
     if role is None:
         return dataset.__getitems__(indices)
     if role is Subset:
-        return read_in_bulk(dataset.dataset, _inner_indices(dataset, np.array(indices)).tolist())
+        return read_in_bulk(dataset.dataset, [plain(dataset.indices[index]) for index in indices])
     parts = _parts(dataset, role)
     if role is ConcatDataset:
         places = [locate(dataset.cumulative_sizes, index) for index in indices]
@@ -111,7 +122,7 @@ class Gatherer:
             array, wrap = parts
             return _Pick([(array, rows, where)], wrap, (kind, dataset.dtype, array.shape[1:]))
         if role is Subset:
-            return self._pick(dataset.dataset, _inner_indices(dataset, rows), where)
+            return self._pick(dataset.dataset, _inner_rows(dataset, rows), where)
         if role is ConcatDataset:
             return self._pick_across(
                 dataset, rows, np.arange(len(rows)) if where is None else where

@@ -8,11 +8,13 @@ from dataloader import options, samplers
 from dataloader.bridge import require_torch, torch_support
 from dataloader.collate.leaves import default_collate, default_convert
 from dataloader.datasets import is_stream
+from dataloader.options import Extras
 from dataloader.planner import Planner
 from dataloader.stats import Stats
 from dataloader.streams import ManagedStream
 
 _FIXED = "dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers"
+_EXTRAS = "shuffle", *Extras.__annotations__
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -47,6 +49,7 @@ class DataLoader(Generic[T_co]):
         backend: "ray" or a `dataloader.ray.RayOptions`, to run the workers on a Ray cluster.
     """
 
+    __initialized = False  # under torch's name, which some of its subclasses switch off
     _planner_class = Planner
     _samplers: Any = samplers
     _default_collate, _default_convert = (
@@ -101,22 +104,24 @@ class DataLoader(Generic[T_co]):
         self.multiprocessing_context = (
             options.resolve_context(multiprocessing_context) if num_workers else None
         )
-        self.collate_fn = collate_fn or (
-            self._default_collate if batched else self._default_convert
-        )
-        self.pin_memory, self.pin_memory_device, self.device = pin_memory, pin_memory_device, device
+        default = self._default_collate if batched else self._default_convert
+        self.collate_fn = default if collate_fn is None else collate_fn
+        self.pin_memory, self.pin_memory_device = pin_memory, pin_memory_device
         self.prefetch_factor = prefetch_factor or (options.Chosen(2) if num_workers else None)
         self.persistent_workers, self.in_order = persistent_workers, in_order
-        self.generator, self.seed, self.reseed = generator, seed, reseed
-        self.threads_per_worker, self.skip_errors = threads_per_worker, skip_errors
-        self.max_restarts, self.backend = max_restarts, backend
+        self.generator = generator
+        extras = Extras(
+            seed, reseed, threads_per_worker, skip_errors, max_restarts, device, backend
+        )
+        vars(self).update(vars(extras) | vars(self))  # frameworks rebuild a loader from these
         self.sampler = self._default_sampler() if sampler is None else sampler
         if batch_sampler is None and batched and self.sampler is not None:
             batch_sampler = self._samplers.BatchSampler(
                 self.sampler, int(batch_size or 1), bool(drop_last)
             )
         self.batch_sampler = batch_sampler
-        self._planner = self._planner_class(self)
+        self._planner = self._planner_class(extras)
+        self.__initialized = True
 
     def _default_sampler(self) -> Any:
         if is_stream(self.dataset):
@@ -125,7 +130,8 @@ class DataLoader(Generic[T_co]):
         return kind(self.dataset)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and "_planner" in vars(self):
+        is_subclass = not type(self).__module__.startswith("dataloader.")
+        if self.__initialized and (name in _FIXED or (name in _EXTRAS and not is_subclass)):
             raise ValueError(f"{name} cannot be changed once the loader is made: make another")
         super().__setattr__(name, value)
 
@@ -171,5 +177,5 @@ class DataLoader(Generic[T_co]):
     def __copy__(self) -> Self:
         """A loader with the same options and a run of its own."""
         clone = object.__new__(type(self))
-        vars(clone).update(vars(self), _planner=self._planner_class(self))
+        vars(clone).update(vars(self), _planner=self._planner_class(self._planner.extras))
         return clone

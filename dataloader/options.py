@@ -2,12 +2,14 @@
 
 import multiprocessing
 import numbers
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dataloader.datasets import is_stream
 from dataloader.distributed import cpus_per_rank
 from dataloader.samplers import check_count
 from dataloader.seeding.generators import require_handle
+from dataloader.streams import ManagedStream
 
 
 class Options(Protocol):
@@ -30,6 +32,14 @@ class Options(Protocol):
     persistent_workers: bool
     pin_memory_device: str
     in_order: bool
+
+    def __len__(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Extras:
+    """The options that torch lacks. A subclass may use attributes of these names for itself."""
+
     seed: int | None
     reseed: bool
     threads_per_worker: int
@@ -37,8 +47,6 @@ class Options(Protocol):
     max_restarts: int
     device: Any
     backend: Any
-
-    def __len__(self) -> int: ...
 
 
 def is_batched(loader: Options) -> bool:
@@ -93,57 +101,46 @@ def resolve_skip_errors(skip_errors: Any) -> tuple[type[BaseException], ...]:
 def check(options: dict[str, Any], *, shuffles_itself: bool) -> None:
     """Raise for a bad value, or for two options that contradict each other."""
     _check_values(options)
-    dataset, workers = options["dataset"], options["num_workers"]
-    given = {
-        name: f"{name}={options[name]!r}" if name in _SHOWN else name
-        for name, unset in _UNSET.items()
-        if not any(
-            options[name] is one or (type(one) is int and options[name] == one) for one in unset
-        )
-    }
-    causes = {name: _EXCLUDES[name] for name in _EXCLUDES if name in given}
-    if is_stream(dataset):
-        given["stream"] = f"a stream as the dataset ({type(dataset).__name__})"
-        causes["stream"] = (
-            "sampler",
-            "batch_sampler",
-            "threads_per_worker",
-            *(() if shuffles_itself else ("shuffle",)),
-        )
+
+    def is_set(name: str) -> bool:
+        value = options[name]
+        return value is not None and not (name in _NEUTRAL and value == _NEUTRAL[name])
+
+    def show(name: str) -> str:
+        return f"{name}={options[name]!r}" if isinstance(options[name], int | float | str) else name
+
+    def exclude(cause: str, *names: str) -> None:
+        for name in filter(is_set, names):
+            raise ValueError(f"{show(name)} cannot be combined with {cause}")
+
+    for name in filter(is_set, _EXCLUDES):
+        exclude(show(name), *_EXCLUDES[name])
+    if is_stream(options["dataset"]):
+        stream = f"a stream as the dataset ({type(options['dataset']).__name__})"
+        exclude(stream, "sampler", "batch_sampler", "threads_per_worker")
+        if not shuffles_itself:
+            exclude(stream, "shuffle")
     if options["batch_size"] is None:
-        given["unbatched"], causes["unbatched"] = "batch_size=None", ("drop_last",)
-    if workers == 0 and not isinstance(workers, Chosen):
-        given["inline"], causes["inline"] = "num_workers=0", _NEED_WORKERS
-    for cause, excluded in causes.items():
-        for name in excluded:
-            if name in given:
-                raise ValueError(f"{given[name]} cannot be combined with {given[cause]}")
+        exclude("batch_size=None", "drop_last")
+    if options["num_workers"] == 0 and not isinstance(options["num_workers"], Chosen):
+        exclude("num_workers=0", "prefetch_factor", "persistent_workers", "timeout")
+        exclude("num_workers=0", "multiprocessing_context", "backend")
 
 
-_UNSET: dict[str, tuple[Any, ...]] = {
-    "batch_size": (1, None),
-    "shuffle": (None, 0),
-    "drop_last": (None, 0),
-    "timeout": (0,),
-    "persistent_workers": (0,),
-    "threads_per_worker": (1,),
-    **dict.fromkeys(("sampler", "batch_sampler", "prefetch_factor", "generator", "seed"), (None,)),
-    **dict.fromkeys(("multiprocessing_context", "backend"), (None,)),
+_NEUTRAL = {
+    "batch_size": 1,
+    "shuffle": False,
+    "drop_last": False,
+    "timeout": 0,
+    "persistent_workers": False,
+    "threads_per_worker": 1,
 }
-_SHOWN = _UNSET.keys() - {"sampler", "batch_sampler", "generator", "multiprocessing_context"}
-_EXCLUDES: dict[str, tuple[str, ...]] = {
-    "sampler": ("shuffle",),
-    "batch_sampler": ("batch_size", "shuffle", "sampler", "drop_last"),
-    "seed": ("generator",),
-    "backend": ("multiprocessing_context",),
+_EXCLUDES = {
+    "sampler": ["shuffle"],
+    "batch_sampler": ["batch_size", "shuffle", "sampler", "drop_last"],
+    "seed": ["generator"],
+    "backend": ["multiprocessing_context"],
 }
-_NEED_WORKERS = (
-    "prefetch_factor",
-    "persistent_workers",
-    "multiprocessing_context",
-    "timeout",
-    "backend",
-)
 
 
 def _check_values(options: dict[str, Any]) -> None:
@@ -162,6 +159,11 @@ def _check_values(options: dict[str, Any]) -> None:
     for name in ("collate_fn", "worker_init_fn"):
         if options[name] is not None and not callable(options[name]):
             raise TypeError(f"{name} must be callable, not {options[name]!r}")
+    parts = vars(dataset).get("datasets") if hasattr(dataset, "__dict__") else None
+    if isinstance(parts, list | tuple) and any(isinstance(part, ManagedStream) for part in parts):
+        raise TypeError(
+            f"pipes in a {type(dataset).__name__} would not be sharded: use pipe.concat()"
+        )
     if options["generator"] is not None:
         require_handle(options["generator"])
     resolve_skip_errors(options["skip_errors"])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dataloader import checkpoint, options, stats
-from dataloader.bridge import require_torch
+from dataloader.bridge import require_torch, torch_support
 from dataloader.datasets import is_stream
 from dataloader.distributed import find_ranks
 from dataloader.engine import sources
@@ -18,7 +18,7 @@ from dataloader.engine.messages import Backend, Epoch, Job
 from dataloader.engine.plan import Plan
 from dataloader.engine.processes.executor import ProcessExecutor
 from dataloader.iterator import Batches
-from dataloader.options import Options
+from dataloader.options import Extras, Options
 from dataloader.progress import IndexProgress, Progress, StreamProgress
 from dataloader.seeding.catalog import Catalog
 from dataloader.seeding.generators import draw_seed, to_text
@@ -29,13 +29,14 @@ from dataloader.streams import ManagedStream
 class Planner:
     """It is handed the options at each call, since users and frameworks may assign to them."""
 
-    def __init__(self, loader: Options) -> None:
-        self.history = checkpoint.History(None if loader.seed is None else int(loader.seed))
+    def __init__(self, extras: Extras) -> None:
+        self.extras = extras
+        self.history = checkpoint.History(None if extras.seed is None else int(extras.seed))
         self.counters = stats.Counters()
         self._catalog, self._crew = Catalog(), Crew()
         self._said: set[str] = set()
         self._announce: int | None = None
-        backend = loader.backend
+        backend = extras.backend
         if backend == "ray":
             backend = importlib.import_module("dataloader.ray").RayOptions()
         self._backend: Backend | None = backend and backend.make_backend()
@@ -50,7 +51,9 @@ class Planner:
         if not (saved and history.pinned) and not (passes and layout_of(loader).distributed):
             passes.append(functools.partial(self._start_next, loader))
         # Lazy, since Lightning sets a sampler's epoch only after its first call of iter().
-        return Batches(passes, self.counters, loader.__len__, lazy=history.resuming)
+        return Batches(
+            passes, self.counters, loader.__len__, lazy=history.resuming, lenient=history.at_length
+        )
 
     def set_epoch(self, loader: Options, epoch: int) -> None:
         self._announce_epoch(loader, epoch)
@@ -107,7 +110,9 @@ class Planner:
         layout, chosen = self.history.layout, self.history.chosen
         assert layout is not None
         # Only what the user has said is sure to be the same on all ranks.
-        agreed = (seed, count) if layout.world_size == 1 else (int(loader.seed or 0), chosen or 0)
+        agreed = (
+            (seed, count) if layout.world_size == 1 else (int(self.extras.seed or 0), chosen or 0)
+        )
         return Epoch(
             number=progress.epoch,
             chosen=chosen,
@@ -118,6 +123,7 @@ class Planner:
             rank=layout.rank,
             world_size=layout.world_size,
             shuffle=loader.shuffle,
+            torch_ranks=((torch := torch_support()) and torch.ranks()) or (0, 1),
         )
 
     def _announce_epoch(self, loader: Options, epoch: int) -> None:
@@ -160,7 +166,7 @@ class Planner:
             adaptive=depth is None or isinstance(depth, options.Chosen),
             in_order=loader.in_order,
             timeout=loader.timeout,
-            max_restarts=loader.max_restarts,
+            max_restarts=self.extras.max_restarts,
         )
         return Pass(plan)
 
@@ -175,10 +181,12 @@ class Planner:
             batch_size=loader.batch_size,
             drop_last=loader.drop_last,
             num_workers=int(workers),
-            threads=loader.threads_per_worker,
-            skip_errors=options.resolve_skip_errors(loader.skip_errors),
-            seeded=workers > 0 or loader.seed is not None or isinstance(workers, options.Chosen),
-            reseed=loader.reseed,
+            threads=self.extras.threads_per_worker,
+            skip_errors=options.resolve_skip_errors(self.extras.skip_errors),
+            seeded=workers > 0
+            or self.extras.seed is not None
+            or isinstance(workers, options.Chosen),
+            reseed=self.extras.reseed,
             catalog=self._catalog,
             probe=stats.observers[-1].watch(loader, self.counters) if stats.observers else None,
         )
@@ -190,9 +198,11 @@ class Planner:
         return functools.partial(ProcessExecutor, context=context, counters=self.counters)
 
     def _stage_maker(self, loader: Options) -> Any:
-        if not loader.pin_memory and loader.device is None:
+        if not loader.pin_memory and self.extras.device is None:
             return None
-        return require_torch("pin_memory or device").plan_delivery(loader, self._said)
+        return require_torch("pin_memory or device").plan_delivery(
+            loader, self.extras.device, self._said
+        )
 
 
 def layout_of(loader: Options) -> checkpoint.Layout:
@@ -200,7 +210,11 @@ def layout_of(loader: Options) -> checkpoint.Layout:
     dataset = loader.dataset
     if is_stream(dataset):
         size, workers = loader.batch_size and int(loader.batch_size), int(loader.num_workers) or 1
-        return checkpoint.Layout(True, size, bool(loader.drop_last), rank, world_size, workers)
+        layout = checkpoint.Layout(True, size, bool(loader.drop_last), rank, world_size, workers)
+        managed = isinstance(dataset, ManagedStream)
+        return layout._replace(
+            pipe=f"{dataset.outline()}, shuffle={loader.shuffle}" if managed else None
+        )
     sampler, size, drop_last = sources.unbatch(loader)
     if share := sources.share_of(sampler):
         rank, world_size = share.rank, share.world_size

@@ -18,6 +18,8 @@ class Progress:
         """The samples that all ranks together had seen when the world size last changed."""
         self.to_discard = 0
         """Batches of a stream to replay in the parent, for want of this rank's own positions."""
+        self.orders: dict[str, tuple[str, str]] = {}
+        """Hashes of the orders that the dataset has made on first use."""
         self.finished = False
         self.own = True
         """False if it was saved by another rank."""
@@ -58,7 +60,7 @@ class IndexProgress(Progress):
         self.tape = Tape({}, {}, None)
         self._marks: dict[int, Mark] = {}
 
-    def expect(self, number: int, mark: Mark) -> bool:
+    def foresee(self, number: int, mark: Mark) -> bool:
         """Note a batch of a user's sampler. False if it was delivered before resuming."""
         self._marks[number] = mark
         if delivered := number in self.ahead:
@@ -83,6 +85,7 @@ class IndexProgress(Progress):
         samples, digest, state, _ = self.mark
         return super().save() | {
             "ahead": sorted(self.ahead),
+            "orders": self.orders.copy(),
             "samples": samples,
             "digest": digest,
             "state": state and pickle.loads(state),
@@ -93,6 +96,7 @@ class IndexProgress(Progress):
 
     def load(self, saved: dict[str, Any]) -> None:
         super().load(saved)
+        self.orders = {path: (items, order) for path, (items, order) in saved["orders"].items()}
         self.ahead = set(map(count, saved["ahead"]))
         self.mark = Mark(count(saved["samples"]), count(saved["digest"]), _freeze(saved["state"]))
         self.sampler_epoch = maybe_count(saved["sampler_epoch"])

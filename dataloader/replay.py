@@ -28,41 +28,69 @@ def replay(skip_one: Callable[[], object], count: int, what: str) -> None:
             logger.warning("resuming: replayed %d of %d batches of %s", done + 1, count, what)
 
 
-class Trail:
-    """Checksums of a stream's items 1, 2, 4, 8 and so on, field by field.
+Marks = tuple[tuple[int, ...], ...]
 
-    Augmentation need not repeat in a replay, so it is enough that one field does, if that field
-    tells items apart.
-    """
+
+class Trail:
+    """Checksums of a stream's items 1, 2, 4, 8 and so on, field by field."""
 
     def __init__(self, saved: Iterable[Iterable[int]] = ()) -> None:
-        self.marks = tuple(map(tuple, saved))
-        columns = list(zip(*self.marks, strict=False))
-        varying = [field for field, column in enumerate(columns) if len(set(column)) > 1]
-        self._witnesses = varying or list(range(len(columns)))
+        self.marks: Marks = tuple(map(tuple, saved))
+        self._saved = self.marks
 
-    def follow(self, items: Iterator[Any]) -> Iterator[Any]:
+    def follow(
+        self, items: Iterator[Any], on_mark: Callable[[Marks], object] = len
+    ) -> Iterator[Any]:
+        """Pass `items` on, and raise if they are not the saved ones."""
+        marks: Marks = ()
         for number, item in enumerate(items):
-            self._check(number, _checksums(item))
+            marks += (checksums(item),)
+            _require(agree(self._saved, marks))
+            self.marks = max(self.marks, marks, key=len)
+            on_mark(marks)
             yield item
             yield from itertools.islice(items, 2**number - 1)
 
-    def _check(self, number: int, mark: tuple[int, ...]) -> None:
-        if number == len(self.marks):
-            self.marks += (mark,)
-            return
-        saved = self.marks[number]
-        self._witnesses = [f for f in self._witnesses if saved[f : f + 1] == mark[f : f + 1]]
-        if not self._witnesses:
-            raise CheckpointError(
-                "cannot resume: the stream gives other samples than it gave before the state was "
-                "saved. Give its shuffles a seed and set its epoch as it was, or give it "
-                'state_dict and load_state_dict. To go on at the next epoch, set state["position"] '
-                "to None."
+    def check_latest(self, saved: Iterable[int] | None, replayed: tuple[int, ...]) -> None:
+        """Compare the last item of a replay too, since it may lie far beyond the last mark."""
+        _require(saved is None or agree((tuple(saved), *self._saved), (replayed,)))
+
+
+def agree(marks: Marks, others: Marks) -> bool:
+    """Noise need not repeat, so it is enough that one field does, if that tells items apart."""
+    columns = list(zip(*marks, strict=False))
+    varying = [field for field, column in enumerate(columns) if len(set(column)) > 1]
+    pairs = list(zip(marks, others, strict=False))
+    return not pairs or any(
+        all(one[field : field + 1] == other[field : field + 1] for one, other in pairs)
+        for field in varying or range(len(columns))
+    )
+
+
+def _require(same: bool) -> None:
+    if not same:
+        raise CheckpointError(
+            "cannot resume: the stream gives other samples than it gave before the state was "
+            "saved. Give the loader and the stream's shuffles a seed and set its epoch as it was, "
+            "or give it state_dict and load_state_dict. To go on at the next epoch, set "
+            'state["position"] to None.'
+        )
+
+
+def check_workers_agree(seen: dict[str, Marks], new: dict[str, Marks]) -> None:
+    """In the parent: all workers must read the same items from a source that they then share."""
+    for source, marks in new.items():
+        known = seen.get(source, ())
+        if not agree(known, marks):
+            raise RuntimeError(
+                "the workers read different items from a source of the pipe, so sharing them out "
+                "would lose some. Draw its order from sample_rng(), or set its splits_itself to "
+                "True if each worker is to keep all that it reads."
             )
+        seen[source] = max(known, marks, key=len)
 
 
-def _checksums(item: Any) -> tuple[int, ...]:
+def checksums(item: Any) -> tuple[int, ...]:
     fields = item.values() if isinstance(item, Mapping) else item if type(item) is tuple else [item]
     return tuple(zlib.crc32(_essence(field)) for field in itertools.islice(fields, _FIELDS)) or (0,)
 

@@ -4,13 +4,34 @@ Forks are numbered. Memory that was in use from `generation` g to h is visible t
 forks g to h - 1, so it is free for other uses at once if g == h, and otherwise when they end.
 """
 
+import contextlib
 import os
 import select
 import threading
 import weakref
 from typing import Protocol
 
+from shm.segment import finalize
+
 generation = 0
+
+
+class Lock:
+    """A re-entrant lock that is free in a forked child, whichever thread held it in the parent."""
+
+    def __init__(self) -> None:
+        self._renew()
+        os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        with contextlib.suppress(RuntimeError):  # it was renewed inside the block
+            self._lock.release()
 
 
 class Witness:
@@ -18,16 +39,28 @@ class Witness:
 
     def __init__(self, number: int, read_end: int | None) -> None:
         self.generation = number
-        self._read_end = read_end
+        self._poller, self._ended = select.poll(), False
         if read_end is not None:
-            weakref.finalize(self, os.close, read_end)
+            self._poller.register(read_end, select.POLLIN)
+            self._close = finalize(self, os.close, read_end)
+            _witnesses.add(self)
 
     def ended(self) -> bool:
-        if self._read_end is None:
-            return False
-        poller = select.poll()
-        poller.register(self._read_end, select.POLLIN)
-        return bool(poller.poll(0))
+        with _polling:
+            if not self._ended and self._poller.poll(0):
+                self._ended = True
+                self._close()
+        return self._ended
+
+
+_witnesses: weakref.WeakSet[Witness] = weakref.WeakSet()
+_polling = Lock()
+
+
+def sweep() -> None:
+    """Close the descriptors of the witnesses whose children have ended."""
+    for witness in list(_witnesses):
+        witness.ended()
 
 
 class Observer(Protocol):

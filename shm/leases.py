@@ -1,5 +1,6 @@
 """Blocks of another process's arena, leased until their last view here dies."""
 
+import contextlib
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -17,6 +18,12 @@ class Lease(Span):
         self.place = place
         self.generation = forks.generation
         self._ledger = ledger
+
+    def make_private(self) -> None:
+        """In a forked child: keep its writes from reaching the parent's batch."""
+        data = self.bytes().copy()
+        system.map_pages(self.size, shared=False, at=self.address)
+        self.bytes()[:] = data
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not finalizing():
@@ -47,6 +54,8 @@ class Ledger:
     def end(self, lease: Lease) -> None:
         if lease.generation != forks.generation:  # always so in a forked child
             self._inherited.append((lease.place, range(lease.generation, forks.generation)))
+            if self.idle and self in forks.observers:  # never so in a forked child
+                self._release_inherited()
         else:
             self._release(lease.place)
 
@@ -66,10 +75,8 @@ class Ledger:
     def close(self) -> None:
         """Free every page that is not leased. Call it once the producer has ended."""
         self.idle = True
-        self.returns()
-        forks.observers.discard(self)
-        self._witnesses.clear()
-        self._inherited.clear()
+        forks.sweep()
+        self._release_inherited()
         kept = sorted(self._out.copy())
         for number, mapping in enumerate(self._mappings):
             start = 0
@@ -97,9 +104,10 @@ class Ledger:
 
     def _release_inherited(self) -> None:
         self._witnesses = [witness for witness in self._witnesses if not witness.ended()]
-        for _ in range(len(self._inherited)):
-            place, seen_by = self._inherited.popleft()
-            if any(witness.generation in seen_by for witness in self._witnesses):
-                self._inherited.append((place, seen_by))
-            else:
-                self._release(place)
+        with contextlib.suppress(IndexError):  # a lease that died meanwhile has done the rest
+            for _ in range(len(self._inherited)):
+                place, seen_by = self._inherited.popleft()
+                if any(witness.generation in seen_by for witness in self._witnesses):
+                    self._inherited.append((place, seen_by))
+                else:
+                    self._release(place)

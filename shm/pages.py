@@ -6,7 +6,6 @@ bytes are copied to a segment, and the segment is mapped over them.
 
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -129,25 +128,21 @@ class Packing:
         return region
 
 
-_lock = threading.RLock()
-_open_slab: weakref.ref[_Slab] | None = None
+_lock = forks.Lock()
+# Small and large apart, or short-lived large ones would spread the small over many segments.
+_open_slabs: weakref.WeakValueDictionary[bool, _Slab] = weakref.WeakValueDictionary()
 
 
 def _reserve(size: int) -> tuple[_Slab, int]:
-    global _open_slab
     with _lock:
-        slab = _open_slab() if _open_slab else None
+        slab = _open_slabs.get(small := size < _SLAB // 64)
         if size > _SLAB // 2:
             slab = _Slab(size)
         elif slab is None or slab.used + size > _SLAB:
-            slab = _Slab(_SLAB)
-            _open_slab = weakref.ref(slab)
+            slab = _open_slabs[small] = _Slab(_SLAB)
         offset, slab.used = slab.used, slab.used + size
     return slab, offset
 
-
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release)
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 _windows: weakref.WeakValueDictionary[tuple[Segment, int], Mapping] = weakref.WeakValueDictionary()
 

@@ -10,7 +10,6 @@ import mmap
 import pickle
 import sys
 import types
-from collections import ChainMap
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shm import system
-from shm.pickling import PROCESS_REDUCERS, Reduced, Reducers
+from shm.pickling import Reduced, Reducers, with_reducers
 from shm.segment import Bytes, Footprint, Segment, address_of, root_of
 from shm.storage import Storage
 from shm.tensors import Tensor
@@ -57,9 +56,8 @@ class Parcel:
 
     def dump(self, obj: object) -> "Packed":
         """Only valid inside `Process.start`, where locks and queues allow being pickled."""
-        table = ChainMap(self._reducers, PROCESS_REDUCERS, _Pickler.dispatch_table)
         file = io.BytesIO()
-        type("Pickler", (_Pickler,), {"dispatch_table": table})(file, self).dump(obj)
+        with_reducers(_Pickler, self._reducers)(file, self).dump(obj)
         # Kept out of the start-up pipe, where writing blocks for good if the process dies first.
         stashes = [*self._stashes, _Stash(np.frombuffer(file.getbuffer(), np.uint8))]
         return Packed([(stash.segment, stash.size) for stash in stashes])

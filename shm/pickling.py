@@ -7,7 +7,7 @@ import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -19,13 +19,16 @@ from shm.segment import Bytes, address_of, root_of
 Reduced = tuple[Any, ...]
 Reducers = dict[type, Callable[[Any], Reduced]]
 
-Packet = tuple[bytes | None, list[Place], list[tuple[int, int, int]]]
-"""A pickle, the blocks that it lends, and each buffer's (block, start, stop) in them.
 
-A long pickle is itself the last buffer, and None stands in its place.
-"""
+class Packet(NamedTuple):
+    data: bytes | None
+    """The pickle. A long one is the last buffer instead."""
+    lent: list[Place]
+    buffers: list[tuple[int, int, int]]
+    """For each, its block's position in `lent`, and its start and stop there."""
 
-PROCESS_REDUCERS: Reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+_PROCESS_REDUCERS: Reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 """How `multiprocessing` sends pipes, shared values and the like. It has no public name."""
 
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -42,6 +45,12 @@ def number_classes(classes: Iterable[type]) -> dict[str, int]:
 
 def _name(cls: type) -> str:
     return type.__repr__(cls)
+
+
+def with_reducers(pickler: Any, reducers: Reducers) -> Any:
+    """A subclass, since a pickler reads its table once, before `__init__` returns."""
+    table = ChainMap(reducers, _PROCESS_REDUCERS, pickler.dispatch_table)
+    return type(pickler.__name__, (pickler,), {"dispatch_table": table})
 
 
 def _numbered_class(number: int) -> type:
@@ -97,7 +106,7 @@ class Packer:
             if root is not None and root() is not None:
                 block, start, stop = self._copy(block.bytes()[start:stop]), 0, stop - start
             buffers.append((lent.setdefault(block, len(lent)), start, stop))
-        return None if long else data, [self._arena.lend(block) for block in lent], buffers
+        return Packet(None if long else data, list(map(self._arena.lend, lent)), buffers)
 
     def _dump(self, pickler: Any, obj: object) -> None:
         self._file.seek(0)
@@ -109,11 +118,11 @@ class Packer:
             pickler.clear_memo()
 
     def _value_pickler(self) -> _ValuePickler:
-        table = ChainMap(self._reducers, PROCESS_REDUCERS, _ValuePickler.dispatch_table)
-        # The C pickler reads its table once, before `__init__` returns.
-        members = {"dispatch_table": table, "class_numbers": self._class_numbers}
-        cls: type[_ValuePickler] = type("Pickler", (_ValuePickler,), members)
-        return cls(self._file, 5, buffer_callback=self._in_band)
+        pickler = with_reducers(_ValuePickler, self._reducers)(
+            self._file, 5, buffer_callback=self._in_band
+        )
+        pickler.class_numbers = self._class_numbers
+        return pickler  # type: ignore[no-any-return]
 
     def _reduce_array(self, array: NDArray[Any]) -> Reduced:
         dtype, flags = array.dtype, array.flags

@@ -1,6 +1,5 @@
 """The bytes behind tensors, and how they move to shared memory."""
 
-import threading
 import weakref
 from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
@@ -9,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from shm import forks
 from shm.leases import Lease
 from shm.pages import Packing, Pages, Region, map_copy_on_write, pages_of
 from shm.segment import Bytes, address_of, root_of
@@ -17,7 +17,7 @@ from shm.system import PAGE
 _OWN_PAGES = 64 << 10
 # Kept apart because workers map the second kind copy-on-write, a page at a time.
 _packed_for_user, _packed_for_workers = Packing(), Packing()
-_moving = threading.RLock()
+_moving = forks.Lock()
 # So that a storage that arrives twice, or comes back, is one object.
 _shared: weakref.WeakValueDictionary[tuple[object, int], "Storage"] = weakref.WeakValueDictionary()
 
@@ -114,6 +114,9 @@ class Storage:
         """Whether another process can be given these very bytes, and not only a copy."""
         return not (self._borrowed or (self._region is not None and self._region.copy_on_write))
 
+    def __copy__(self) -> Self:
+        return self.wrap(self.memory.copy(), borrowed=False)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _load, (self.memory,)
 
@@ -126,6 +129,12 @@ class Storage:
 
     def __repr__(self) -> str:
         return f"shm.Storage(nbytes={self.nbytes()}, shared={self.is_shared()})"
+
+    @staticmethod
+    def behind(array: NDArray[Any]) -> "Storage | None":
+        """The shared storage that `array` was exported from, if that is still alive."""
+        region: object = root_of(array).base
+        return _shared.get((region.segment, region.offset)) if isinstance(region, Region) else None
 
     @staticmethod
     def share_with_workers(storages: Iterable["Storage"]) -> None:

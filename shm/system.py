@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import math
 import mmap
@@ -46,7 +47,8 @@ def map_pages(size: int, fd: int = -1, offset: int = 0, *, shared: bool, at: int
     address: int = _libc.mmap(at, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
     if address == -1:
         code = ctypes.get_errno()
-        raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}")
+        hint = " (or too many mappings: see vm.max_map_count)" * (code == errno.ENOMEM)
+        raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}{hint}")
     return address
 
 

@@ -259,7 +259,13 @@ class Tensor(NDArrayOperatorsMixin):
         return tuple(wrapped) if isinstance(result, tuple) else wrapped[0]
 
     def __array_function__(self, func: Any, types: Any, args: Any, options: Any) -> Any:
-        return func(*_unwrap(args, Tensor.numpy), **_unwrap(options, Tensor.numpy))
+        inputs: list[Tensor] = []
+
+        def lend(tensor: Tensor) -> NDArray[Any]:
+            inputs.append(tensor)
+            return tensor.peek() if all(issubclass(t, _KNOWN) for t in types) else tensor.numpy()
+
+        return _export_views(func(*_unwrap(args, lend), **_unwrap(options, lend)), inputs)
 
     def __copy__(self) -> "Tensor":
         return self.clone()
@@ -293,6 +299,20 @@ def _view(
 
 def _load(array: NDArray[Any]) -> Tensor:
     return Tensor.adopt(array)
+
+
+def _export_views(result: Any, inputs: list[Tensor]) -> Any:
+    """Only a result that is a view needs an export, which costs a small tensor a whole page."""
+    if type(result) in (list, tuple):
+        return type(result)(_export_views(part, inputs) for part in result)
+    if isinstance(result, np.ndarray) and not result.flags.owndata:
+        for storage in map(Tensor.storage, inputs):
+            if np.may_share_memory(result, storage.memory):
+                alias = Tensor(storage, result).numpy()
+                if not result.flags.writeable:
+                    alias.flags.writeable = False
+                return alias
+    return result
 
 
 def _wrap(result: Any) -> Any:

@@ -1,6 +1,7 @@
 """The command: run a script as Python would, then report."""
 
 import argparse
+import atexit
 import importlib.util
 import json
 import os
@@ -77,22 +78,28 @@ def _run(args: argparse.Namespace) -> int | str | None:
     return 0
 
 
+def _finish(
+    args: argparse.Namespace, recorder: Recorder, script: Times, origin: float, pid: int
+) -> None:
+    if pid != os.getpid():  # a child that the script has forked
+        return
+    analysis = analyse(recorder.records, script)
+    if args.json:
+        args.json.write_text(json.dumps(analysis, indent=2))
+    if args.trace:
+        args.trace.write_text(json.dumps(timeline(recorder.records, origin)))
+    print(f"\n{render(analysis)}", file=sys.__stdout__, flush=True)  # the script may have its own
+
+
 def main() -> None:
-    args, recorder, profile = _parse(), Recorder(), probe.new_profile()
+    args, recorder, profile, script = _parse(), Recorder(), probe.new_profile(), Times()
     stats.observers.append(recorder)
-    pid, origin = os.getpid(), perf_counter()
+    # At exit, since training may go on in a thread.
+    atexit.register(_finish, args, recorder, script, perf_counter(), os.getpid())
     probe.push(profile)
     status = _run(args)
     probe.pop()
-    if pid == os.getpid():  # a child that the script forked ends here too
-        script = Times()
-        script.add(probe.drain(profile))
-        analysis = analyse(recorder.records, script)
-        print(f"\n{render(analysis)}")
-        if args.json:
-            args.json.write_text(json.dumps(analysis, indent=2))
-        if args.trace:
-            args.trace.write_text(json.dumps(timeline(recorder.records, origin)))
+    script.add(probe.drain(profile))
     sys.exit(status)
 
 

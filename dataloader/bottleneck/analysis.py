@@ -1,7 +1,9 @@
 """From figures to a verdict and one suggestion, as plain data."""
 
+import concurrent
 import heapq
 import os
+import threading
 from typing import Any
 
 import dataloader
@@ -11,7 +13,12 @@ from dataloader.bottleneck.recorder import LoaderRecord, Times
 from dataloader.distributed import cpus_per_rank
 from dataloader.stats import Stats
 
-_OUR_CODE = (*(os.path.dirname(p.__file__ or "") + os.sep for p in (dataloader, shm)), "<frozen ")
+_THREADING = threading.__file__, os.path.dirname(concurrent.__file__)  # waiting for other threads
+_OUR_CODE = (
+    *(os.path.dirname(p.__file__ or "") + os.sep for p in (dataloader, shm)),
+    "<frozen ",
+    *_THREADING,
+)
 _TORCH_LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
 _HARDLY = 0.2  # a loop that waits for less of its time is not held up by the loader
 
@@ -28,7 +35,7 @@ def analyse(records: list[LoaderRecord], script: Times) -> dict[str, Any]:
         function: s for function, s in script.own.items() if function[2] != "<module>" or s > 0.5
     }
     return {
-        "loaders": [_analyse_loader(record) for record in records],
+        "loaders": [_analyse_loader(record) for record in records if record.counters.batches],
         "script": _hottest(own),
         "stock_torch_loader_seconds": sum(stock) if stock else None,
     }

@@ -3,37 +3,50 @@
 import cProfile
 import heapq
 import os
+import sys
+import threading
+from collections import defaultdict
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
-from shm import system
+from shm import forks, system
 
 Function = tuple[str, int, str]
 """A file, a line and a name."""
 
+Profiles = defaultdict[int, cProfile.Profile]
+
 SLOWEST = 5
 
-_running: list[cProfile.Profile] = []
+_ONE_FOR_ALL_THREADS = sys.version_info >= (3, 12)
+_running: defaultdict[int, list[cProfile.Profile]] = defaultdict(list)
+_lock = forks.Lock()
+
+
+def _stack() -> list[cProfile.Profile]:
+    return _running[0 if _ONE_FOR_ALL_THREADS else threading.get_ident()]
 
 
 def push(profile: cProfile.Profile) -> None:
     """Only one profile can run at a time, so an inner one suspends the outer."""
-    if _running:
-        _running[-1].disable()
-    _running.append(profile)
-    profile.enable()
+    with _lock:
+        if stack := _stack():
+            stack[-1].disable()
+        stack.append(profile)
+        profile.enable()
 
 
 def pop() -> None:
-    if _running:
-        _running.pop().disable()
-    if _running:
-        _running[-1].enable()
+    with _lock:
+        if stack := _stack():
+            stack.pop().disable()
+        if stack:
+            stack[-1].enable()
 
 
 def _forget_the_parents() -> None:
-    while _running:
-        _running.pop().disable()
+    while _stack():
+        pop()
 
 
 os.register_at_fork(after_in_child=_forget_the_parents)
@@ -59,7 +72,8 @@ def drain(profile: cProfile.Profile) -> dict[Function, tuple[float, float]]:
 
 
 class Findings(NamedTuple):
-    functions: dict[Function, tuple[float, float]]
+    functions: list[dict[Function, tuple[float, float]]]
+    """For each thread."""
     slowest: list[tuple[float, str]]
     busy: float
     blocked: float
@@ -68,7 +82,7 @@ class Findings(NamedTuple):
 
 class WorkerProbe:
     def __init__(self) -> None:
-        self._profile = new_profile()
+        self._profiles: Profiles = defaultdict(new_profile)  # by thread
         self._slowest: list[tuple[float, str]] = []
         self._busy = self._blocked = self._due = 0.0
 
@@ -76,11 +90,11 @@ class WorkerProbe:
         return WorkerProbe, ()
 
     def watch(self, dataset: Any) -> Any:
-        return _Timed(dataset, self._slowest)
+        return _Timed(dataset, self._slowest, self._profiles)
 
     def enter(self) -> None:
         self._began, self._wanted_cpu = perf_counter(), process_time() + system.seconds_queued()
-        push(self._profile)
+        push(self._profiles[0])
 
     def leave(self) -> None:
         pop()
@@ -92,7 +106,12 @@ class WorkerProbe:
     def report(self) -> Findings | None:
         if (now := perf_counter()) < self._due:
             return None
-        findings = Findings(drain(self._profile), self._slowest.copy(), self._busy, self._blocked)
+        findings = Findings(
+            list(map(drain, self._profiles.values())),
+            self._slowest.copy(),
+            self._busy,
+            self._blocked,
+        )
         self._slowest.clear()
         self._busy = self._blocked = 0.0
         self._due = now + 50 * (perf_counter() - now)  # reporting takes 2% of the time at most
@@ -100,12 +119,18 @@ class WorkerProbe:
 
 
 class _Timed:
-    def __init__(self, dataset: Any, slowest: list[tuple[float, str]]) -> None:
-        self._dataset, self._slowest = dataset, slowest
+    def __init__(self, dataset: Any, slowest: list[tuple[float, str]], profiles: Profiles) -> None:
+        self._dataset, self._slowest, self._profiles = dataset, slowest, profiles
 
     def __getitem__(self, index: Any) -> Any:
+        if on_unseen_thread := not _stack():
+            push(self._profiles[threading.get_ident()])
         began = perf_counter()
-        sample = self._dataset[index]
+        try:
+            sample = self._dataset[index]
+        finally:
+            if on_unseen_thread:
+                pop()
         seconds, slowest = perf_counter() - began, self._slowest
         if len(slowest) < SLOWEST:
             heapq.heappush(slowest, (seconds, repr(index)))

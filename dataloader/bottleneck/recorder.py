@@ -58,7 +58,8 @@ class LoaderRecord:
             span = r.number, r.worker, r.began, r.fetch, r.collate, asked, delivered
             self.timeline.append(Span(*span))
         if r.notes and isinstance(findings := r.notes.profile, Findings):
-            self.times.add(findings.functions)
+            for functions in findings.functions:
+                self.times.add(functions)
             by_index = {
                 index: seconds for seconds, index in sorted(self.slowest + findings.slowest)
             }

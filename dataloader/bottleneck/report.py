@@ -23,7 +23,7 @@ def render(analysis: dict[str, Any]) -> str:
             "are not seen. To see them: from dataloader.torch import DataLoader",
         ]
     elif not loaders:
-        lines.append("The script iterated no DataLoader in its main process.")
+        lines.append("The script took no batch from a DataLoader in its main process.")
     lines += _functions("Hottest in the script, by own time", analysis["script"])
     return "\n".join(map(_printable, lines))
 

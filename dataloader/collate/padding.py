@@ -44,10 +44,14 @@ class _PaddingCollator(NumpyCollator):
         return self.column(column) if nested else self._plain(column)
 
     def _pad_lists(self, column: Column) -> Any:
-        filled = [items for items in column if isinstance(items, list) and items]
-        if filled and not isinstance(filled[0][0], numbers.Number | np.generic):
+        innermost = next(filter(None, column), [0])
+        while isinstance(innermost, list) and innermost:
+            innermost = innermost[0]
+        if not isinstance(innermost, numbers.Number | np.generic):
             return self.sequences(column)
-        return self._pad([np.asarray(items) for items in column], np.asarray)
+        arrays = [np.asarray(items) for items in column]
+        axes = max(array.ndim for array in arrays)
+        return self._pad([a if len(a) else a.reshape((0,) * axes) for a in arrays], np.asarray)
 
     def _pad_arrays(self, stack: Rule, column: Column) -> Any:
         if not column[0].ndim:
@@ -64,6 +68,11 @@ class _PaddingCollator(NumpyCollator):
         dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
         shapes = np.array([array.shape for array in arrays])
         values = arena.empty((len(arrays), *shapes.max(axis=0).tolist()), np.result_type(*dtypes))
+        if values.dtype.kind in "biu" and np.array(self._value).astype(values.dtype) != self._value:
+            raise ValueError(
+                f"cannot pad a field of {values.dtype} with {self._value!r}: "
+                "choose another value, or leave the field out of `fields`"
+            )
         values[...] = self._value if fill is None else fill
         for row, array in zip(values, arrays, strict=True):
             row[tuple(map(slice, array.shape))] = array

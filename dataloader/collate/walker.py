@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
@@ -114,9 +115,9 @@ class Collator:
     def _mappings(self, column: Column) -> Any:
         first = column[0]
         try:
-            columns = [[sample[key] for sample in column] for key in first]
             if not self.ignores_extra_keys and len(set(map(len, column))) > 1:
                 raise KeyError
+            columns = [[sample[key] for sample in column] for key in first]
         except (LookupError, TypeError):
             check_alike(column, _describe_keys, "Give every sample the same fields.")
             raise
@@ -150,12 +151,23 @@ class Collator:
         try:
             if not isinstance(model, MutableSequence):
                 return kind(items)
-            clone = copy.copy(model)  # keeps a subclass's attributes, whatever it is built from
+            clone = _clone(model)
             for position, item in enumerate(items):
                 clone[position] = item
         except TypeError:
             return items
         return clone
+
+
+def _clone(container: Any) -> Any:
+    """A copy that keeps a subclass's attributes, and that can be filled without a write to it."""
+    clone, inner = copy.copy(container), getattr(container, "__dict__", {})
+    if inner is container:  # a dict whose keys are its attributes
+        clone.__dict__ = clone
+    elif not isinstance(container, dict | list):
+        wrapped = {name: one for name, one in inner.items() if isinstance(one, dict | list | deque)}
+        getattr(clone, "__dict__", {}).update({name: one.copy() for name, one in wrapped.items()})
+    return clone
 
 
 def _rebuild_mapping(model: Any, fields: dict[Any, Any]) -> Any:
@@ -164,14 +176,9 @@ def _rebuild_mapping(model: Any, fields: dict[Any, Any]) -> Any:
     try:
         if not isinstance(model, MutableMapping):
             return type(model)(fields)
-        clone = copy.copy(model)
-        if not hasattr(model, "__copy__") and not isinstance(model, dict):
-            # A shallow copy would write through to the dict inside the first sample.
-            inner = {
-                k: v.copy() for k, v in getattr(model, "__dict__", {}).items() if type(v) is dict
-            }
-            getattr(clone, "__dict__", {}).update(inner)
-        clone.update(fields)
+        clone = _clone(model)
+        for key, value in fields.items():
+            clone[key] = value
     except TypeError:
         return fields
     return clone

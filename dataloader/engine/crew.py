@@ -38,7 +38,7 @@ class Team:
         job.class_numbers.update(number_classes(found.classes))
         self.executor = make_executor(job, found) if job.num_workers else InlineExecutor(job, found)
         self._sync = (
-            EpochSync(found.epoch_parts, self.executor.shares_memory) if persistent else None
+            EpochSync(job.dataset, found, self.executor.shares_memory) if persistent else None
         )
         self.user: weakref.ref[User] | None = None
         lifecycle.registry.add(self.executor)

@@ -15,6 +15,7 @@ from dataloader.engine.scheduler import Scheduler
 from dataloader.engine.supervision import Coroner, describe_stall
 from dataloader.errors import WorkerRestartWarning, WorkerTimeoutError
 from dataloader.progress import StreamProgress
+from dataloader.replay import Marks, check_workers_agree
 from dataloader.seeding.first_use import check_orders
 
 logger = logging.getLogger("dataloader")
@@ -30,7 +31,7 @@ class Dispatcher:
     def __init__(self, plan: Plan, user: User) -> None:
         self._plan, self._workers = plan, plan.job.num_workers
         self._coroner = Coroner(plan.job, plan.max_restarts)
-        self._orders: dict[str, tuple[str, str]] = {}
+        self._trails: dict[str, Marks] = {}
         self._polled = 0.0
         self._hired: float | None = None
         self.healthy = True
@@ -131,7 +132,8 @@ class Dispatcher:
                 continue
             scheduler.finish(event)
             if event.notes:
-                check_orders(self._orders, event.notes.orders)
+                check_orders(self._plan.progress.orders, event.notes.orders)
+                check_workers_agree(self._trails, event.notes.trails)
             if self._hired:
                 self._plan.counters.starting += max(min(event.began, self._polled) - self._hired, 0)
                 self._hired = None

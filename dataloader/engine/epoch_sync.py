@@ -3,16 +3,19 @@
 import contextlib
 import itertools
 import pickle
+import zlib
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from dataloader.seeding.generators import generator_types
+from dataloader.seeding.catalog import held_in
+from dataloader.seeding.generators import Handle
 from dataloader.seeding.inspection import attributes
+from dataloader.seeding.search import Survey, survey
 
 _SCALARS = int, float, str, bytes, range, type(None), np.generic
-_PROBES = 64
+_ITEMS, _BYTES = 1000, 1 << 24  # of anything longer, only so much is compared
 
 
 def call_set_epoch(target: Any, epoch: int, seen: set[int]) -> None:
@@ -31,58 +34,75 @@ def call_set_epoch(target: Any, epoch: int, seen: set[int]) -> None:
         call_set_epoch(part, epoch, seen)
 
 
+def _parts(dataset: Any, found: Survey) -> tuple[dict[str, Any], dict[str, Handle]]:
+    """The objects that have a `set_epoch` or that one of those holds, and their generators."""
+    if not found.epoch_parts:
+        return {}, {}
+    below, now = (
+        tuple(f"{p}." for p in found.epoch_parts),
+        survey({"dataset": dataset}, shallow=True),
+    )
+    parts = {path: one for path, one in now.instances.items() if path.startswith(below)}
+    held = held_in(now.generators, origin=False)
+    return found.epoch_parts | parts, {h.path: h.handle for h in held if h.path.startswith(below)}
+
+
 def _summary(value: Any, depth: int = 0) -> Any:
-    """Cheap to make, and different if `value` is replaced or shuffled. None if it is not plain."""
+    """Cheap to make, and different if `value` is replaced or changed."""
     if isinstance(value, _SCALARS):
-        return [repr(value)]
-    if isinstance(value, generator_types()):
-        return [id(value)]
-    if hasattr(type(value), "__array__") and getattr(value, "ndim", None) is not None:
+        return repr(value)
+    if type(value) in (list, tuple, dict, set) and depth < 2:
+        count = _ITEMS if not depth else 8
+        items = value.items() if type(value) is dict else value
+        some = itertools.islice(items, 0, None, len(value) // count + 1)
+        return len(value), [_summary(item, depth + 1) for item in some]
+    if hasattr(type(value), "__array__") and hasattr(value, "ndim") and not depth:
         with contextlib.suppress(Exception):
             array = np.asarray(value)
-            probes = array.flat[:: max(array.size // _PROBES, 1)]
-            return [id(value), array.shape, probes.tobytes()]
-    if type(value) not in (list, tuple, dict) or depth > 2:
-        return None
-    step = max(len(value) // _PROBES, 1)
-    items = list(itertools.islice(value.items(), _PROBES)) if type(value) is dict else value[::step]
-    parts = [_summary(item, depth + 1) for item in items]
-    return None if None in parts else [id(value) * (not depth), len(value), parts]
+            step = 1 if array.nbytes <= _BYTES else array.size // _ITEMS + 1
+            data = array.tobytes() if step == 1 else array.flat[::step].tobytes()
+            return id(value), array.shape, zlib.crc32(data)
+    return id(value)
 
 
 class EpochSync:
-    """Watches the plain attributes of the parts of a dataset that have a `set_epoch`."""
+    def __init__(self, dataset: Any, found: Survey, shares_memory: bool) -> None:
+        self._dataset, self._found, self._shares_memory = dataset, found, shares_memory
+        self._values, self._states = self._take()
 
-    def __init__(self, parts: dict[str, Any], shares_memory: bool) -> None:
-        self._parts, self._shares_memory = parts, shares_memory
-        self._last = self._take()
-
-    def _take(self) -> dict[tuple[str, str], tuple[Any, Any]]:
-        # The values are kept so that their ids stay taken.
-        return {
-            (path, name): (value, _summary(value))
-            for path, part in self._parts.items()
+    def _take(self) -> tuple[dict[tuple[str, str], tuple[Any, Any]], dict[str, Any]]:
+        parts, generators = _parts(self._dataset, self._found)
+        values = {
+            (path, name): (_summary(value), value)  # the value keeps its id taken
+            for path, part in parts.items()
             for name, value in attributes(part).items()
             if not (self._shares_memory and hasattr(type(value), "is_shared") and value.is_shared())
         }
+        return values, {path: handle.export() for path, handle in generators.items()}
 
     def changes(self, announce: int | None) -> bytes:
         """For `apply`. `announce` is an epoch that the user has given to the loader."""
-        before, self._last = self._last, self._take()
-        changed = {
-            key: value
-            for key, (value, summary) in self._last.items()
-            if summary is not None and summary != before.get(key, (None, None))[1]
-        }
-        return cloudpickle.dumps((announce, changed))  # type: ignore[no-any-return]
+        old_values, old_states = self._values, self._states
+        self._values, self._states = self._take()
+        values = {}
+        for key, (summary, value) in self._values.items():
+            if key not in old_values or summary != old_values[key][0]:
+                with contextlib.suppress(Exception):  # such as a file that the parent has opened
+                    values[key] = cloudpickle.dumps(value)
+        states = {path: one for path, one in self._states.items() if one != old_states.get(path)}
+        return pickle.dumps((announce, values, states))
 
 
-def apply(changes: bytes, dataset: Any, parts: dict[str, Any]) -> bool:
+def apply(changes: bytes, dataset: Any, found: Survey) -> bool:
     """In a worker. True if there was anything to do."""
-    announce, changed = pickle.loads(changes)
+    announce, values, states = pickle.loads(changes)
     if announce is not None:
         call_set_epoch(dataset, announce, set())
-    for (path, name), value in changed.items():
+    parts, generators = _parts(dataset, found) if values or states else ({}, {})
+    for (path, name), value in values.items():
         if path in parts:
-            object.__setattr__(parts[path], name, value)
-    return announce is not None or bool(changed)
+            with contextlib.suppress(AttributeError):  # read-only
+                object.__setattr__(parts[path], name, pickle.loads(value))
+    for path in states.keys() & generators.keys():
+        generators[path].restore(states[path])
+    return announce is not None or bool(values)

@@ -28,13 +28,16 @@ class Failure(NamedTuple):
 
     def rebuild(self) -> BaseException:
         native = _native_base(self.kind)
-        error: BaseException = native.__new__(self.kind, *self.args)
+        args = self.args
+        if issubclass(self.kind, BaseExceptionGroup):
+            args = args[0], [member.rebuild() for member in args[1]]
+        error: BaseException = native.__new__(self.kind, *args)
         with contextlib.suppress(TypeError):
-            native.__init__(error, *self.args)  # sets what C keeps, such as errno
+            native.__init__(error, *args)  # sets what C keeps, such as errno
         for name, value in self.fields.items():
             with contextlib.suppress(AttributeError, TypeError):  # read-only
                 object.__setattr__(error, name, value)
-        error.__cause__ = WorkerTraceback(self.traceback)
+        object.__setattr__(error, "__cause__", WorkerTraceback(self.traceback))
         return error
 
 
@@ -47,9 +50,13 @@ def _native_base(kind: type[BaseException]) -> Any:
 def capture(error: BaseException, worker: int) -> Failure:
     text = f"in worker {worker}:\n" + "".join(traceback.format_exception(error)).rstrip()
     native = _native_base(type(error))
-    # C's own slots, such as an AttributeError's `obj`, could drag the whole dataset along.
-    slots = {name for name in dir(native) if name not in ("name", "path", "code")}
-    fields = {name: value for name, value in attributes(error).items() if name not in slots}
+    # An AttributeError's `obj` could drag the whole dataset along, and C's unset slots stay so.
+    unwanted = "obj", "exceptions", "__suppress_context__"
+    fields = {
+        name: value
+        for name, value in attributes(error).items()
+        if not hasattr(native, name) or (value is not None and name not in unwanted)
+    }
     notes = list(fields.pop("__notes__", ()))
 
     def portable(value: Any, where: str) -> Any:
@@ -60,7 +67,11 @@ def capture(error: BaseException, worker: int) -> Failure:
         )
         return object.__repr__(value)
 
-    args = tuple(portable(arg, f"args[{n}]") for n, arg in enumerate(native.__reduce__(error)[1]))
+    if isinstance(error, BaseExceptionGroup):
+        args: tuple[Any, ...] = error.message, [capture(one, worker) for one in error.exceptions]
+    else:
+        originals = enumerate(native.__reduce__(error)[1])
+        args = tuple(portable(arg, f"args[{n}]") for n, arg in originals)
     fields = {name: portable(value, f"attribute {name!r}") for name, value in fields.items()}
     kind = type(error)
     if not _pickles(cloudpickle.dumps, kind):

@@ -70,6 +70,8 @@ class Epoch:
     rank: int
     world_size: int
     shuffle: bool | None
+    torch_ranks: tuple[int, int]
+    """The rank and world size in `torch.distributed`, by which alone torch's DataPipes split."""
     updates: bytes | None = None
     """For a persistent worker: what `set_epoch` has changed in the parent."""
     position: dict[str, Any] | None = None
@@ -88,8 +90,10 @@ class Task(NamedTuple):
     packed: bool = False
     """Set if `indices` is the bytes of an int64 array, which pickle faster than the array."""
 
-    def index_list(self) -> Any:
-        return memoryview(self.indices).cast("q").tolist() if self.packed else self.indices
+    def index_list(self, batched: bool) -> Any:
+        if self.packed:
+            return memoryview(self.indices).cast("q").tolist()
+        return self.indices if batched else [self.indices]
 
 
 class Status(enum.IntEnum):
@@ -110,6 +114,8 @@ class Notes:
     skipped: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     profile: Any = None
+    trails: dict[str, Any] = field(default_factory=dict)
+    """Checksums of each source of a pipe that all workers must read alike."""
     orders: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each order that the dataset made on first use, a hash of its items and of their order."""
 

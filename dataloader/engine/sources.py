@@ -188,16 +188,17 @@ class _SamplerSource(Source):
                 self._check_replay(saved)
             task = self._next()
         while task is not None:
-            if progress.expect(task.number, self._mark):
+            if progress.foresee(task.number, self._mark):
                 yield task
             task = self._next()
 
     def _next(self) -> Task | None:
+        indices: Any
         for indices in self._lists:
             if self._batched and not hasattr(indices, "__len__"):
                 indices = list(indices)
-            elif type(indices) is list:
-                indices = indices.copy()  # the sampler may reuse its list
+            elif type(indices) not in (int, str, tuple):  # the sampler may reuse it
+                indices = indices.clone() if hasattr(indices, "clone") else copy.copy(indices)
             first, digest, state, _ = self._mark
             count = len(indices) if self._batched else 1
             last = count < (self._size or 0)

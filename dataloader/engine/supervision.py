@@ -15,7 +15,7 @@ def describe_activity(job: Job, seen: Whereabouts, tasks: dict[int, Task]) -> st
     task = tasks.get(seen.task)
     if job.stream or task is None:
         return "reading the stream" if job.stream else "loading a batch"
-    indices = list(task.index_list()) if job.batched or task.packed else [task.indices]
+    indices = list(task.index_list(job.batched))
     if seen.offset is None or seen.offset >= len(indices):
         return f"loading or collating samples {indices[:20]}"
     among = " or one just before it" if job.threads > 1 else ""

@@ -9,6 +9,7 @@ from dataloader.collate.leaves import user_rules
 from dataloader.engine import failures, native_threads
 from dataloader.engine.messages import Epoch, Job, Result, Status, Task
 from dataloader.engine.worker import Worker, make_worker
+from dataloader.errors import add_note
 from dataloader.fetch import Cell
 from dataloader.seeding.search import Survey, survey
 from shm import arena, system
@@ -16,8 +17,8 @@ from shm.arena import Place
 from shm.pickling import Packer, Packet, unpack
 from shm.segment import Bytes
 
-Answer = tuple[Packet, tuple[Any, ...]]
-"""A result's value, and its other fields as a plain tuple, which pickles fastest."""
+Answer = tuple[Any, ...]
+"""The fields of a `Packet`, then those of a `Result`. A plain tuple pickles fastest."""
 
 _ERROR = int(Status.ERROR)
 
@@ -37,15 +38,15 @@ class Responder:
     def __init__(self, load: Callable[[], tuple[Job, Survey]], number: int, cell: Cell) -> None:
         system.keep_freed_memory()
         self.arena = arena.Arena()
-        self._number, self._stream, self._knows_torch = number, False, False
+        self._number, self._knows_torch = number, False
         self._worker: Worker | Exception
         class_numbers = {}
         try:
             job, found = load()
             self._worker = make_worker(job, found, number, cell)
-            self._stream, class_numbers = job.stream, job.class_numbers
+            class_numbers = job.class_numbers
         except Exception as error:
-            error.add_note("Raised while a worker was unpickling the dataset and its functions.")
+            add_note(error, "Raised while a worker was unpickling the dataset and its functions.")
             self._worker = error
         self._packer = Packer(self.arena, class_numbers)
         arena.use(self.arena)
@@ -58,11 +59,19 @@ class Responder:
         if isinstance(self._worker, Exception):
             r = Result(task.number, Status.FATAL, self._worker)
         else:
-            r = self._worker.run(task)
+            r = self._run(self._worker, task)
         loaded = perf_counter()
         packet = self._pack(r)
         times = r.began, r.fetch, r.collate, perf_counter() - loaded
-        return packet, (r.number, r.status, None, r.samples, *times, r.position, r.notes)
+        return (*packet, r.number, r.status, None, r.samples, *times, r.position, r.notes)
+
+    def _run(self, worker: Worker, task: Task) -> Result:
+        try:
+            return worker.run(task)
+        except SystemExit:
+            raise
+        except BaseException as error:  # such as asyncio's CancelledError
+            return Result(task.number, Status.FATAL, error)
 
     def _pack(self, result: Result) -> Packet:
         if not self._knows_torch and (torch := torch_support()):
@@ -74,24 +83,28 @@ class Responder:
             except Exception as error:
                 roots = {"batch": result.value}
                 result.value = failures.explain_pickling(error, roots, self._packer.pickle)
-                result.status = Status.FATAL if self._stream else Status.ERROR
+                result.status = Status.ERROR
         if result.status >= _ERROR:
             self._packer.pickle(failures.capture(result.value, self._number))
         result.value = None  # before sealing, or every block would look as if it were still in use
         return self._packer.seal()
 
 
+def blocks_of(answer: Answer) -> list[Place]:
+    return answer[1]  # type: ignore[no-any-return]
+
+
 def open_answer(answer: Answer, worker: int, lease: Callable[[Place], Bytes]) -> Result:
-    began, packet, result = perf_counter(), answer[0], Result(*answer[1])
+    began, packet, result = perf_counter(), Packet(*answer[:3]), Result(*answer[3:])
     try:
         result.value = unpack(packet, lease)
         if result.status >= _ERROR:
             result.value = result.value.rebuild()
     except Exception as error:
-        error.add_note(f"Raised while unpickling a batch from worker {worker}.")
+        add_note(error, f"Raised while unpickling a batch from worker {worker}.")
         result.status, result.value = max(result.status, Status.ERROR), error
-    result.nbytes = len(packet[0] or b"")
-    for _, _, size in packet[1]:
+    result.nbytes = len(packet.data or b"")
+    for _, _, size in packet.lent:
         result.nbytes += size
     result.worker = worker
     result.transfer += perf_counter() - began

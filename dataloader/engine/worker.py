@@ -1,7 +1,6 @@
 """Turns tasks into results. Every executor runs this same code."""
 
 import contextlib
-import functools
 import sys
 from time import perf_counter
 from typing import Any
@@ -9,16 +8,16 @@ from typing import Any
 from dataloader.bridge import require_torch, torch_support
 from dataloader.engine import epoch_sync
 from dataloader.engine.messages import Epoch, Job, Notes, Result, Status, Task
-from dataloader.errors import CheckpointError, CollateError
+from dataloader.errors import CollateError, add_note
 from dataloader.fetch import Cell, Fetcher, stock_collator
-from dataloader.replay import replay
+from dataloader.readers import Reader, open_reader
 from dataloader.seeding import sample
 from dataloader.seeding.first_use import OrderWatch
 from dataloader.seeding.generators import global_handles
 from dataloader.seeding.reseeder import Reseeder, StreamReseeder
 from dataloader.seeding.search import Survey, survey
 from dataloader.seeding.tape import Swap, Tape
-from dataloader.streams import Setting, StreamReader
+from dataloader.streams import Setting
 from dataloader.worker_info import WorkerInfo, set_worker_info
 from shm import Storage
 
@@ -66,7 +65,7 @@ class Worker:
 
     def _begin(self, epoch: Epoch) -> None:
         job = self._job
-        if epoch.updates and epoch_sync.apply(epoch.updates, job.dataset, self._found.epoch_parts):
+        if epoch.updates and epoch_sync.apply(epoch.updates, job.dataset, self._found):
             self._reseeder.adopt(survey(job.roots(), shallow=True), by_state=True)
         if not self._in_caller:
             if {"torch", "get_worker_info"} <= self._found.names:
@@ -80,7 +79,7 @@ class Worker:
             try:
                 self._reseeder.run_hook(job.worker_init_fn)
             except Exception as error:
-                error.add_note(f"Raised by worker_init_fn({self._id}).")
+                add_note(error, f"Raised by worker_init_fn({self._id}).")
                 raise
         Storage.isolate(self._found.storages)
 
@@ -111,9 +110,8 @@ class Worker:
             else:
                 self._load(task, result)
         except Exception as error:
-            result.status, result.value = Status.ERROR, _no_stop_iteration(error)
-            if self._job.stream:
-                result.status, self._broken = Status.FATAL, result.value
+            result.status = Status.FATAL if self._broken else Status.ERROR
+            result.value = self._broken or _no_stop_iteration(error)
         finally:
             sample.current.reset(token)
             if probe:
@@ -168,7 +166,7 @@ class _IndexedWorker(Worker):
             return
         self._reseeder.before_batch(task.number)
         self._scope.first = task.first
-        indices = task.index_list() if self._job.batched or task.packed else [task.indices]
+        indices = task.index_list(self._job.batched)
         try:
             samples = fetcher.read(task, indices)
             result.samples = len(indices) - len(self._skipped)
@@ -182,7 +180,7 @@ class _IndexedWorker(Worker):
             raise
         except Exception as error:
             if not hasattr(error, "__notes__"):
-                error.add_note(f"Raised while collating samples {list(indices)[:20]}.")
+                add_note(error, f"Raised while collating samples {list(indices)[:20]}.")
             raise
         finally:
             if self._watch:
@@ -209,7 +207,7 @@ class _StreamWorker(Worker):
     def __init__(self, job: Job, found: Survey, number: int | None, cell: Cell) -> None:
         super().__init__(job, found, number, cell)
         self._reseeder = StreamReseeder(job, self._id, found)
-        self._reader: StreamReader | None = None
+        self._reader: Reader | None = None
 
     def _begin(self, epoch: Epoch) -> None:
         self.close()
@@ -218,56 +216,47 @@ class _StreamWorker(Worker):
         self._reader, self._advised = None, False
 
     def _load(self, task: Task, result: Result) -> None:
-        if self._reader is None:
-            self._open(result)
-        else:
-            self._next(self._reader, result)
-
-    def _open(self, result: Result) -> None:
-        job, saved = self._job, self._epoch.position or {}
-        watched = {} if job.seeded else global_handles()
-        self._tape = Tape(self._reseeder.unmanaged(), watched, saved.get("tape"))
-        setting = Setting(job, self._epoch, self._id, self._skipped.append, self._advise)
-        if "end_tape" in saved:
-            self._wind_through(setting, saved)
-            if not saved.get("follows"):
-                result.status = Status.END
-                return
-            saved = {}
-        with self._tape.step():
-            reader = self._reader = StreamReader(setting, self._found, saved)
-            if reader.to_replay:
-                replay(functools.partial(self._skip, reader), reader.to_replay, "the stream")
-            self._next(reader, result)
-        assert result.position is not None
-        result.position["tape"] = self._tape.recording
-
-    def _wind_through(self, setting: Setting, ended: dict[str, Any]) -> None:
-        """Leave the stream and the generators as an epoch that has ended left them."""
-        # A stream with `set_epoch` has been told of its next epoch, which this would undo.
-        if ended.get("state") and not hasattr(self._job.dataset, "set_epoch"):
-            reader = StreamReader(setting, self._found, {"state": ended["state"]})
-            while reader.read():
-                pass
-        self._tape.restore(ended["end_tape"])
-
-    def _skip(self, reader: StreamReader) -> None:
-        if not (samples := reader.read()):
-            raise CheckpointError(
-                f"cannot resume: the stream ended after {reader.batches} batches, "
-                f"but had given {reader.to_replay} when the state was saved"
-            )
-        if not self._collator:  # it may draw from the stream's generators
-            self._collate(samples if self._job.batched else samples[0])
-
-    def _next(self, reader: StreamReader, result: Result) -> None:
-        samples = reader.read()
-        self._reseeder.check()
+        try:
+            samples = self._next(self._reader, result) if self._reader else self._open(result)
+        except Exception as error:  # a generator that has raised has lost its rest
+            self._broken = _no_stop_iteration(error)
+            raise
         if samples:
             result.samples = len(samples)
             self._finish(samples, result)
         else:
             result.status = Status.END
+
+    def _open(self, result: Result) -> list[Any]:
+        job, saved = self._job, self._epoch.position or {}
+        watched = {} if job.seeded else global_handles()
+        self._tape = Tape(self._reseeder.unmanaged(), watched, saved.get("tape"))
+        setting = Setting(job, self._epoch, self._id, self._note)
+        if "end_tape" in saved:
+            self._wind_through(setting, saved)
+            if not saved.get("follows"):
+                return []
+            saved = {}
+        with self._tape.step():
+            self._reader = open_reader(setting, self._found, saved)
+            samples = self._next(self._reader, result)
+        assert result.position is not None
+        result.position["tape"] = self._tape.recording
+        return samples
+
+    def _wind_through(self, setting: Setting, ended: dict[str, Any]) -> None:
+        """Leave the stream and the generators as an epoch that has ended left them."""
+        # A stream with `set_epoch` has been told of its next epoch, which this would undo.
+        if ended.get("state") and not hasattr(self._job.dataset, "set_epoch"):
+            reader = open_reader(setting, self._found, {"state": ended["state"]})
+            while reader.read():
+                pass
+        self._tape.restore(ended["end_tape"])
+
+    def _next(self, reader: Reader, result: Result) -> list[Any]:
+        self._reseeder.before_batch(reader.batches * (self._job.num_workers or 1) + self._id)
+        samples = reader.read()
+        self._reseeder.check()
         result.position = reader.position()
         if reader.ended:
             result.position["end_tape"] = self._tape.snapshot()
@@ -275,10 +264,8 @@ class _StreamWorker(Worker):
         due = reader.ended or not reader.batches & (reader.batches - 1)
         if due and not self._advised and (advice := self._reseeder.advice()):
             self._advised = True
-            self._advise(advice)
-
-    def _advise(self, advice: str) -> None:
-        self._note().advice.append(advice)
+            self._note().advice.append(advice)
+        return samples
 
     def close(self) -> None:
         if self._reader:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from dataloader.errors import add_note
 from dataloader.pipes.run import Address, Pair, Pairs, Run
 from dataloader.pipes.step import Step, refill
 from dataloader.samplers import batched, check_count
@@ -44,8 +45,12 @@ class Bucket(_Listing):
 
     def produce(self, run: Run) -> Pairs:
         # The buffer holds batches end to end. The counters are the refills, and the batches' sizes.
-        state = refill(run.state(0), self.source, run.input())
-        buffer, counters, pairs = state.buffer, state.counters, self.source.open(run.input())
+        state = refill(run.state(0), self.source, run.recalled_input())
+        buffer, counters, pairs = (
+            state.buffer,
+            state.counters,
+            self.source.open(run.recalled_input()),
+        )
         while True:
             while len(counters) > 1:
                 size = counters.pop()
@@ -66,7 +71,7 @@ class Bucket(_Listing):
             lengths = [int(self.length(item)) for _, item in pool]
         except Exception as error:
             name = getattr(self.length, "__qualname__", self.length)
-            error.add_note(f"Raised in the pipe's step bucket(length={name}).")
+            add_note(error, f"Raised in the pipe's step bucket(length={name}).")
             raise
         if (longest := max(lengths, default=0)) > self.max_tokens:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from dataloader.pipes.limits import Take
@@ -37,23 +38,38 @@ def _split(step: Step, setting: Setting) -> Step:
         return step
     if isinstance(step, Take):
         return _split_take(step, setting)
-    if step.splits_with_inputs or _is_split(step):
+    inputs_split = [bool(self_splitting_parts(source)) for source in step.inputs()]
+    if step.splits_with_inputs or (inputs_split and all(inputs_split)):
         return step.rebuilt(lambda source: _split(source, setting))
-    return Shard(step)
+    if any(inputs_split):
+        raise ValueError("zip would pair the wrong items: only some of its pipes split themselves")
+    return _split_after(step)
+
+
+def _split_after(step: Step) -> Shard:
+    """For a step that needs its inputs whole, whatever `sharding_filter` says."""
+
+    def whole(part: Step) -> Step:
+        return whole(part.source) if isinstance(part, Shard) else part.rebuilt(whole)
+
+    return Shard(whole(step), _by_rank(step))
+
+
+def _by_rank(step: Step) -> bool:
+    return all(part.by_rank for part in step.walk() if isinstance(part, Shard))
 
 
 def _split_take(take: Take, setting: Setting) -> Step:
     source = take.source
-    if source.is_endless() or _is_split(source):
+    if source.is_endless() or self_splitting_parts(source):
         source = _split(source, setting)
-        by_rank = all(step.by_rank for step in source.walk() if isinstance(step, Shard))
-        shard, shards = place(setting, by_rank)
+        shard, shards = place(setting, _by_rank(source))
         quota = Take(source, len(range(shard, take.count, shards)))
         quota.is_quota = source.is_endless()
         return quota
     if isinstance(source, Map) and not setting.job.skip_errors:  # no worker maps another's items
         return source.rebuilt(lambda inner: _split_take(Take(inner, take.count), setting))
-    return Shard(take)  # parts may be uneven, so only one count for all is exact
+    return _split_after(take)  # parts may be uneven, so only one count for all is exact
 
 
 def _bind(step: Step, setting: Setting) -> Step:
@@ -81,7 +97,11 @@ class _Rest(Step):
 
 class _Cursor:
     def __init__(self, step: Step, run: Run) -> None:
-        self._states = run.states
+        dice = [run.dice(fn) for part in step.walk() if (fn := vars(part).get("fn"))]
+        drawing = sum(one is not None and one.needed for one in dice)
+        # One function's seeding would reach the next, so that needs seeding of its own.
+        run = replace(run, must_repeat=drawing > 1)
+        self._states, self.draws = run.states, drawing > 0
         self.items: Iterator[Any] = run.items(step.open(run))
 
     def changes(self) -> dict[str, Any]:
@@ -100,5 +120,5 @@ def open_in_loader(pipe: Step, setting: Setting, saved: Any, rest: bytes | None)
         )
     key = derive(epoch.seed, epoch.step, epoch.rank, setting.worker)
     states = Run.load_states(saved or {})
-    run = Run(key, states, skip_errors=setting.job.skip_errors, skip=setting.skip, by_itself=False)
+    run = Run(key, states, setting=setting)
     return _Cursor(_bind(step, setting), run)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from dataloader.errors import add_note
 from dataloader.pipes.run import Address, Pairs, Run, group
 from dataloader.pipes.step import Step, check_found, refill
 from dataloader.seeding.sample import current
@@ -22,26 +23,28 @@ class _Calling(Step):
         return f"{self.name}({getattr(self.fn, '__qualname__', None) or repr(self.fn)})"
 
     def _blame(self, error: Exception) -> None:
-        error.add_note(f"Raised in the pipe's step {self!r}.")
+        add_note(error, f"Raised in the pipe's step {self!r}.")
 
     def _apply(
-        self,
-        run: Run,
-        pairs: Pairs,
-        fn: Callable[[Any], Any],
-        skip: tuple[type[BaseException], ...] = (),
+        self, run: Run, pairs: Pairs, fn: Callable[[Any], Any], may_skip: bool = False
     ) -> Pairs:
         """(address, `fn(item)`) for each pair."""
-        scope, enter = run.scope(), current.set
-        cell = scope.cell
+        scope, enter, setting = run.scope(), current.set, run.setting
+        dice = run.dice(self.fn) if run.must_repeat else None
+        throw, cell = dice.throw if dice and dice.needed else None, scope.cell
+        skip = setting.job.skip_errors if setting and may_skip else ()
         for address, item in pairs:
             cell[0] = (address,)
             enter(scope)
+            if throw:
+                throw(address)
             try:
                 result = fn(item)
             except skip as error:
-                assert run.skip is not None
-                run.skip(f"an item of {self!r}: {type(error).__name__}: {error}")
+                assert setting is not None
+                setting.notes().skipped.append(
+                    f"an item of {self!r}: {type(error).__name__}: {error}"
+                )
                 continue
             except Exception as error:
                 self._blame(error)
@@ -53,7 +56,7 @@ class Map(_Calling):
     name = "map"
 
     def produce(self, run: Run) -> Pairs:
-        return self._apply(run, self.source.open(run.input()), self.fn, run.skip_errors)
+        return self._apply(run, self.source.open(run.input()), self.fn, may_skip=True)
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         return dict(
@@ -82,31 +85,37 @@ class FlatMap(_Calling):
     name = "flat_map"
 
     def produce(self, run: Run) -> Pairs:
-        state = refill(run.state(0), self.source, run.input())
-        counters = state.counters
-        for pair in itertools.chain(list(state.buffer), self.source.open(run.input())):
+        state = refill(run.state(0), self.source, run.recalled_input())
+        counters, expand = state.counters, self._expander(run)
+        for pair in itertools.chain(list(state.buffer), self.source.open(run.recalled_input())):
             state.hold(pair)
-            for inner in self._expand(run, *pair, counters[0]):
+            for inner in expand(*pair, counters[0]):
                 counters[0] += 1
                 yield inner
             counters[0] = 0
             state.hold(None)
 
-    def _expand(self, run: Run, address: Address, item: Any, start: int) -> Pairs:
-        scope, enter = run.scope(), current.set
-        scope.cell[0] = (address,)
-        enter(scope)
-        try:
-            for number, inner in enumerate(itertools.islice(self.fn(item), start, None), start):
-                yield (address, number), inner
-                enter(scope)
-        except Exception as error:
-            self._blame(error)
-            raise
+    def _expander(self, run: Run) -> Callable[[Address, Any, int], Pairs]:
+        scope, enter, dice = run.scope(), current.set, run.dice(self.fn)
+        guard = dice.guard if dice and dice.needed else None
+
+        def expand(address: Address, item: Any, start: int) -> Pairs:
+            scope.cell[0] = (address,)
+            enter(scope)
+            try:
+                items = guard(address, lambda: self.fn(item)) if guard else self.fn(item)
+                for number, inner in enumerate(itertools.islice(items, start, None), start):
+                    yield (address, number), inner
+                    enter(scope)
+            except Exception as error:
+                self._blame(error)
+                raise
+
+        return expand
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
-        wanted, found = group(addresses), {}
-        for address, item in self.source.recall(run.input(), set(wanted)).items():
-            pairs = itertools.islice(self._expand(run, address, item, 0), max(wanted[address]) + 1)
+        wanted, found, expand = group(addresses), {}, self._expander(run)
+        for address, item in self.source.recall(run.recalled_input(), set(wanted)).items():
+            pairs = itertools.islice(expand(address, item, 0), max(wanted[address]) + 1)
             found.update({at: inner for at, inner in pairs if at in addresses})
         return check_found(found, addresses, self)

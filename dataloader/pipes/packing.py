@@ -28,12 +28,14 @@ class Pack(Step):
 
     def produce(self, run: Run) -> Pairs:
         # After a row, at most one sequence is left over. The counter is how much of it went.
-        state = refill(run.state(0), self.source, run.input())
+        state = refill(run.state(0), self.source, run.recalled_input())
         length, split, start = self.length, self.overflow == "split", state.counters[0]
         places: list[tuple[Address, int, int]] = []
         pieces: list[NDArray[Any]] = []
         room = length
-        for address, item in itertools.chain(list(state.buffer), self.source.open(run.input())):
+        for address, item in itertools.chain(
+            list(state.buffer), self.source.open(run.recalled_input())
+        ):
             tokens = np.asarray(item)
             if tokens.ndim != 1 or (tokens.size > length and not split):
                 raise self._refusal(tokens)
@@ -78,7 +80,9 @@ class Pack(Step):
         return {"tokens": tokens, "segment_ids": ids, "positions": positions}
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
-        items = self.source.recall(run.input(), {at for row in addresses for at, _, _ in row})
+        items = self.source.recall(
+            run.recalled_input(), {at for row in addresses for at, _, _ in row}
+        )
         return {
             row: self._row([np.asarray(items[at])[start:stop] for at, start, stop in row])
             for row in addresses

@@ -84,6 +84,9 @@ class IterDataPipe(Step, ManagedStream[T_co]):
                 return
         raise RuntimeError("this iterator is stale: iter() was called on its pipe again")
 
+    def __add__(self, other: Any) -> "IterDataPipe[Any]":
+        return self.concat(other)
+
     def __copy__(self) -> "IterDataPipe[T_co]":
         clone = self.rebuilt(lambda source: source)
         clone._pipe_run = None

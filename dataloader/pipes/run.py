@@ -4,12 +4,14 @@ Items flow as (address, item). An address is made of ints and says where the ite
 a step's buffer can be saved as addresses and filled again by `IterDataPipe.recall`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dataloader.pipes.dice import Dice
 from dataloader.seeding import sample
-from dataloader.seeding.seeds import keyed_rng
+from dataloader.seeding.seeds import derive, keyed_rng
+from dataloader.streams import Setting
 
 Address = Any
 Pair = tuple[Address, Any]
@@ -53,10 +55,12 @@ class Run:
     path: str = "0"
     laps: tuple[int, ...] = ()
     """The count of each `repeat` further on."""
-    skip_errors: tuple[type[BaseException], ...] = ()
-    skip: Callable[[str], None] | None = None
-    by_itself: bool = True
-    """False in a loader, which saves addresses and has no use for the pipe's own pickling."""
+    setting: Setting | None = None
+    """None outside a loader."""
+    shared: bool = False
+    """Whether all workers run the step alike, and the items are dealt out later."""
+    must_repeat: bool = False
+    """Whether the step's items have to be the same if it makes them again."""
 
     @classmethod
     def load_states(cls, saved: dict[str, Any]) -> dict[str, State]:
@@ -67,6 +71,14 @@ class Run:
 
     def input(self, number: int = 0) -> "Run":
         return replace(self, path=f"{self.path}.{number}")
+
+    def recalled_input(self) -> "Run":
+        """The input of a step that holds items across a checkpoint."""
+        return replace(self.input(), must_repeat=True)
+
+    def dice(self, code: object, *, with_held: bool = True) -> Dice | None:
+        key = derive(self.key, self.path, self.laps)
+        return Dice(code, key, self.setting, with_held=with_held) if self.setting else None
 
     def state(self, *counters: Any) -> State:
         """This step's state, with these counters if it is new."""

@@ -23,10 +23,10 @@ class Shuffle(Step):
         return self._shuffle(run) if self.enabled else self.source.open(run.input())
 
     def _shuffle(self, run: Run) -> Pairs:
-        state = refill(run.state(0), self.source, run.input())
+        state = refill(run.state(0), self.source, run.recalled_input())
         buffer, counters, changed = state.buffer, state.counters, state.changed.add
         uniform, size = run.uniforms(counters[0]).__next__, self.buffer_size
-        for pair in self.source.open(run.input()):
+        for pair in self.source.open(run.recalled_input()):
             if len(buffer) < size:
                 changed(len(buffer))
                 buffer.append(pair)
@@ -44,4 +44,4 @@ class Shuffle(Step):
             yield buffer.pop()
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
-        return self.source.recall(run.input(), addresses)
+        return self.source.recall(run.recalled_input(), addresses)

@@ -19,6 +19,8 @@ class Source(Step):
     def __init__(self, iterable: Iterable[Any], *, splits_itself: bool | None = None) -> None:
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"a pipe starts from an iterable, not {type(iterable).__name__}")
+        if isinstance(iterable, set | frozenset):
+            raise TypeError("a set has another order in each process: start from sorted(items)")
         self.iterable, self.splits_itself = iterable, splits_itself
         self._uses = _Uses()
 
@@ -27,6 +29,9 @@ class Source(Step):
 
     def set_epoch(self, epoch: int) -> None:
         call_set_epoch(self.iterable, epoch, set())
+
+    def outline(self) -> str:
+        return f"{len(self.iterable)} items" if isinstance(self.iterable, Sequence) else "source"
 
     def snapshot(self) -> dict[str, Any]:
         return {}
@@ -53,7 +58,7 @@ class Source(Step):
         return self.iterable
 
     def numbered(self, run: Run, start: int, trail: Trail) -> Pairs:
-        if start and run.by_itself and isinstance(self.iterable, Iterator):
+        if start and not run.setting and isinstance(self.iterable, Iterator):
             return enumerate(self.iterable, start)  # it was pickled with its position
         if type(self.iterable) in (list, tuple, range):  # no code that could draw numbers
             return enumerate(self.iterable[start:] if start else self.iterable, start)  # type: ignore[index]

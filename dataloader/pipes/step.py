@@ -2,13 +2,14 @@
 
 import collections
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from dataloader.errors import CheckpointError
 from dataloader.pipes.run import Address, Pairs, Run, State
-from dataloader.replay import Trail
+from dataloader.replay import Marks, Trail
 from dataloader.seeding import sample
 from dataloader.seeding.catalog import held_in
 from dataloader.seeding.generators import generator_types
@@ -60,6 +61,9 @@ class Step:
         for source in self.inputs():
             yield from source.walk()
 
+    def outline(self) -> str:
+        return f"{type(self).__name__}({', '.join(source.outline() for source in self.inputs())})"
+
     def is_endless(self) -> bool:
         return self.splits_with_inputs and any(source.is_endless() for source in self.inputs())
 
@@ -78,7 +82,7 @@ class Step:
         state = run.state()
         if state.attributes is None:
             self.reset()
-            state.attributes = self.snapshot() if run.by_itself and self.is_source() else {}
+            state.attributes = self.snapshot() if not run.setting and self.is_source() else {}
         elif self.is_source():  # restored from a pickle, and about to replay
             vars(self).update(state.attributes)
             state.attributes = self.snapshot()
@@ -103,7 +107,9 @@ class Step:
     def numbered(self, run: Run, start: int, trail: Trail) -> Pairs:
         scope = run.scope()
         sample.current.set(scope)
-        items = trail.follow(iter(self.generate()))
+        dice = run.dice(self, with_held=run.shared or len(list(self.walk())) > 1)
+        items = dice.guard(0, self.generate) if dice else iter(self.generate())
+        items = trail.follow(items, functools.partial(_report, run))
         for pair in enumerate(itertools.islice(items, start, None), start):
             yield pair
             sample.current.set(scope)
@@ -117,6 +123,11 @@ class Step:
             self.reset()
             pairs = itertools.islice(self.numbered(run, 0, Trail()), max(addresses) + 1)
             return check_found({at: item for at, item in pairs if at in addresses}, addresses, self)
+
+
+def _report(run: Run, marks: Marks) -> None:
+    if run.setting and run.shared and run.setting.job.num_workers > 1:
+        run.setting.notes().trails[f"{run.path} {run.laps}"] = marks
 
 
 def refill(state: State, source: Step, run: Run) -> State:

@@ -14,7 +14,7 @@ import ray
 
 from dataloader.engine import failures
 from dataloader.engine.messages import Death, Epoch, Job, Result, Task, Whereabouts
-from dataloader.engine.wire import Answer, Responder, open_answer, take_stock
+from dataloader.engine.wire import Answer, Responder, blocks_of, open_answer, take_stock
 from dataloader.ray.placement import Placement
 from dataloader.streams import shipping
 from shm import arena
@@ -42,7 +42,7 @@ class _Actor:
         for place in self._lent:  # Ray has copied them by now
             blocks.take_back(place)
         answer = self._responder.answer(task)
-        self._lent = answer[0][1]
+        self._lent = blocks_of(answer)
         return answer, {place: blocks.view(place) for place in self._lent}
 
 

@@ -38,7 +38,9 @@ def _hashes(sequence: Any) -> tuple[str, str]:
         raise TypeError("mostly one value: a cache, or flags for what this worker has read")
     texts = repr(sorted(items)), repr(items)
     unordered, ordered = (hashlib.blake2b(text.encode()).hexdigest() for text in texts)
-    return unordered, ordered
+    # Distinct small ints are indices, even where each worker has picked other ones.
+    indices = type(items[0]) is int and len(set(items)) == len(items) > max(items) / 100
+    return "indices" if indices else unordered, ordered
 
 
 def check_orders(seen: dict[str, tuple[str, str]], new: dict[str, tuple[str, str]]) -> None:
@@ -47,7 +49,7 @@ def check_orders(seen: dict[str, tuple[str, str]], new: dict[str, tuple[str, str
         other_items, other_order = seen.setdefault(path, (items, order))
         if items == other_items and order != other_order:
             raise RuntimeError(
-                f"each worker made {path} on first use, with the same items in another order, so "
-                "samples would be lost and repeated. Make the order in __init__, or draw it from "
-                "a generator that is wrapped in dataloader.keep_state()."
+                f"{path} is made on first use, and differs between workers or from before the "
+                "checkpoint, so samples would be lost and repeated. Make the order in __init__, "
+                "or draw it from a generator that is wrapped in dataloader.keep_state()."
             )

@@ -106,7 +106,7 @@ class Reseeder:
 
 
 class StreamReseeder(Reseeder):
-    """For a stream, whose generators may decide which samples come. It never acts in mid-epoch."""
+    """For a stream, whose generators may decide which samples come."""
 
     def __init__(self, job: Job, worker: int, found: Survey) -> None:
         super().__init__(job, worker)
@@ -137,7 +137,8 @@ class StreamReseeder(Reseeder):
         self._as_begun = [(held, held.handle.export()) for held in self._held + self._in_step]
 
     def plan(self) -> None:
-        pass
+        if isinstance(self._job.dataset, ManagedStream):  # its order does not hang on these
+            super().plan()
 
     def _drawn(self, among: list[Held]) -> list[str]:
         ids = set(map(id, among))

@@ -18,6 +18,8 @@ from dataloader.seeding import inspection
 from dataloader.seeding.generators import generator_types
 from dataloader.seeding.inspection import class_name, is_plain_code, keeps_own_generators
 from shm import Storage
+from shm.leases import Lease
+from shm.segment import root_of
 
 _WIDE = 256  # a container with more items is searched in bulk, without paths
 _PATIENCE = 20_000  # so is everything, after this many objects
@@ -55,11 +57,15 @@ class Survey:
 
     generators: list[Sighting] = field(default_factory=list)
     storages: list[Storage] = field(default_factory=list)
+    leases: set[Lease] = field(default_factory=set)
+    """Batches of another loader."""
     epoch_parts: dict[str, Any] = field(default_factory=dict)
     """The objects that have a `set_epoch`, by path."""
     indexed_parts: dict[str, Any] = field(default_factory=dict)
     counting_parts: dict[str, Any] = field(default_factory=dict)
     """Those that have an `epoch` but no `set_epoch`, and so may count their own passes."""
+    instances: dict[str, Any] = field(default_factory=dict)
+    """The instances of classes outside the standard library, NumPy and torch."""
     classes: list[type] = field(default_factory=list)
     instantiated: set[str] = field(default_factory=set)
     """The dotted names of the classes that have instances here."""
@@ -153,6 +159,7 @@ class _Walk:
                 self._found.generators.append(Sighting(path, obj, of_library))
             case _Role.STORAGE:
                 self._found.storages.append(obj)
+                self._note_lease(obj.memory)
             case _Role.FUNCTION:
                 self._visit_function(path, obj)
             case _Role.CLASS:
@@ -160,8 +167,16 @@ class _Walk:
             case _Role.ARRAY if kind.cls is np.ndarray and obj.dtype == object:
                 if obj.size <= _WIDE or not self._shallow:
                     self._add([(path, obj.ravel().tolist())])
+            case _Role.ARRAY if kind.cls is np.ndarray and obj.base is not None:
+                self._note_lease(obj)
+                self._add([(path, Storage.behind(obj))])
             case _Role.HOLDER:
                 self._visit_holder(path, obj, kind)
+
+    def _note_lease(self, array: Any) -> None:
+        owner: object = root_of(array).base
+        if isinstance(owner, Lease):
+            self._found.leases.add(owner)
 
     def _visit_holder(self, path: str, obj: Any, kind: _Kind) -> None:
         if kind.has_epoch:
@@ -174,6 +189,8 @@ class _Walk:
                 self._add((f"{path}[~{n}]", o) for n, o in enumerate(self._search_in_bulk(obj)))
             return
         named = inspection.attributes(obj, kind.fields)
+        if not is_plain_code(kind.name):
+            self._found.instances[path] = obj
         if type(named.get("epoch")) is int and not kind.has_epoch:
             self._found.counting_parts[path] = obj
         self._add(((f"{path}.{n}", o) for n, o in named.items() if type(n) is str), kind.name)

@@ -82,10 +82,6 @@ class Swap:
         self._remember = remember
         self._inside: list[tuple[Handle, Any]] = []
 
-    def keep_only(self, handles: list[Handle]) -> None:
-        self.handles = handles
-        self._inside = [(handle, saved) for handle, saved in self._inside if handle in handles]
-
     def __enter__(self) -> None:
         self._outside = [(handle, handle.save()) for handle in self.handles]
         for handle, saved in self._inside:

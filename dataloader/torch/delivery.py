@@ -11,6 +11,7 @@ import torch
 from dataloader.collate.leaves import NumpyCollator
 from dataloader.engine.messages import Result, Status
 from dataloader.engine.threads import Threads
+from dataloader.errors import add_note
 from dataloader.options import Options
 
 _HOST = "cpu", "meta"
@@ -50,7 +51,7 @@ class Delivery:
         try:
             result.value, event = result.value.future.result()
         except Exception as error:
-            error.add_note("Raised while pinning a batch or copying it to its device.")
+            add_note(error, "Raised while pinning a batch or copying it to its device.")
             result.status, result.value = Status.ERROR, error
             return
         if event is not None:
@@ -98,10 +99,10 @@ def _with_index(device: Any) -> Any:
     return device
 
 
-def plan_delivery(loader: Options, said: set[str]) -> Callable[[], Delivery] | None:
+def plan_delivery(loader: Options, device: Any, said: set[str]) -> Callable[[], Delivery] | None:
     available = torch.accelerator.is_available()
     accelerator = torch.accelerator.current_accelerator() if available else None
-    device = None if loader.device is None else _with_index(loader.device)
+    device = None if device is None else _with_index(device)
     if device is not None and not available and device.type not in _HOST:
         raise RuntimeError(f"cannot deliver batches on {device}: torch finds no accelerator")
     pin_for = None

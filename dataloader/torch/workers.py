@@ -55,5 +55,5 @@ def seed_datapipe(dataset: Any, epoch: Epoch, in_caller: bool) -> None:
 
 def _shard_datapipe(dataset: Any, epoch: Epoch, number: int, workers: int) -> None:
     if is_datapipe(dataset):
-        shard = number * epoch.world_size + epoch.rank
-        graph_settings.apply_sharding(dataset, workers * epoch.world_size, shard)
+        rank, world_size = epoch.torch_ranks
+        graph_settings.apply_sharding(dataset, workers * world_size, number * world_size + rank)

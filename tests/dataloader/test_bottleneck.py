@@ -104,6 +104,21 @@ def test_a_killed_worker_a_raising_script_and_odd_text_do_not_cost_the_report(tm
     assert r"\x1b[2J\n" in done.stdout and "\x1b" not in done.stdout
 
 
+def test_threads_are_seen_and_a_redirected_stdout_is_no_obstacle(tmp_path):
+    script = """
+        import os, sys, threading, time, dataloader as dl
+        class Data(list):
+            def __getitem__(self, index):
+                return time.sleep(0.02) or 0
+        loader = dl.DataLoader(Data(range(16)), 4, threads_per_worker=2)
+        sys.stdout = open(os.devnull, "w")
+        threading.Thread(target=list, args=[loader]).start()
+    """
+    done, report = profile(tmp_path, script)
+    assert report["loaders"][0]["own"][0]["function"] == "Data.__getitem__"
+    assert "4 batches" in done.stdout
+
+
 def test_a_module_runs_with_its_own_name_arguments_and_exit_code(tmp_path):
     write_script(tmp_path, "import sys; print(__name__, sys.argv[1:]); sys.exit(5)", "train.py")
     for how in (["-m", "train"], ["--", "train.py"]):

@@ -135,3 +135,25 @@ def test_pad_collate_can_be_limited_to_fields():
     samples = [(shm.ones(1), np.zeros(2)), (shm.ones(2), np.zeros(2))]
     padded = dl.Padded(shm.tensor([[1.0, 0], [1, 1]]), np.array([1, 2]))
     assert_same(dl.pad_collate(fields=[0])(samples), (padded, np.zeros((2, 2))))
+
+
+def test_unusual_containers_are_filled_and_never_written_through():
+    class Attributes(dict):
+        def __init__(self, **fields):
+            super().__init__(fields)
+            self.__dict__ = self
+
+    class Wrapping(collections.UserList):
+        __copy__ = None
+
+    assert dl.default_collate([collections.Counter(a=5)] * 2)["a"].tolist() == [5, 5]
+    assert dl.default_collate([Attributes(a=1), Attributes(a=2)]).a.tolist() == [1, 2]
+    samples = [Wrapping([1]), Wrapping([2])]
+    assert dl.default_collate(samples)[0].tolist() == [1, 2] and samples == [[1], [2]]
+
+
+def test_pad_collate_takes_nested_lists_and_refuses_a_value_that_does_not_fit():
+    boxes, counts = dl.pad_collate()([[[1, 2], [3, 4]], []])
+    assert boxes.tolist() == [[[1, 2], [3, 4]], [[0, 0], [0, 0]]] and counts.tolist() == [2, 0]
+    with pytest.raises(ValueError, match="field of bool with -100"):
+        dl.pad_collate(-100)([np.ones(1, bool)])

@@ -150,3 +150,21 @@ def test_distributed_sampler_finds_its_rank_and_warns_of_a_repeated_order(monkey
     with pytest.warns(UserWarning, match="same shuffled order"):
         assert flat(loader) == second != first
     assert flat(loader) == second
+
+
+def test_a_subsets_keys_may_be_anything():
+    table = np.arange(12).reshape(3, 4)
+    ((picked,),) = dl.DataLoader(dl.Subset(dl.TensorDataset(table), [(0, 1), (2, 0)]), 2)
+    assert picked.tolist() == [1, 8]
+    assert flat(dl.DataLoader(dl.Subset(table[0], {0: 3, 1: 2}), 2)) == [3, 2]
+    assert flat(dl.DataLoader(dl.Subset({(1,): 5, "a": 6}, [(1,), "a"]), 2)) == [5, 6]
+
+
+def test_a_batch_sampler_may_reuse_its_array():
+    def batches():
+        indices = np.arange(2)
+        for _ in range(4):
+            yield indices
+            indices += 2
+
+    assert flat(dl.DataLoader(range(8), batch_sampler=batches(), num_workers=1)) == list(range(8))

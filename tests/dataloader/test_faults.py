@@ -1,6 +1,8 @@
 """Faults inside a running program: each kind, in each phase of a worker's life."""
 
+import asyncio
 import ctypes
+import dataclasses
 import faulthandler
 import logging
 import multiprocessing
@@ -414,3 +416,37 @@ def test_no_signal_handler_or_mask_changes_in_the_caller(start_method):
 
     before = handlers()
     assert all(handlers() == before for _ in make(range(4), start_method))
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    code: int
+
+
+def test_unusual_exceptions_arrive_too():
+    def caught(error):
+        def fault():
+            raise error
+
+        try:
+            list(make(Faulty(fault), "fork"))
+        except type(error) as arrived:
+            return arrived
+
+    late = OSError("late")
+    late.errno, late.filename = 5, "a.jpg"
+    assert (caught(late).errno, caught(late).filename, caught(FrozenError(3)).code) == (
+        5,
+        "a.jpg",
+        3,
+    )
+    group = ExceptionGroup("both", [PickyError(path="b", code=1), KeyError(2)])
+    assert caught(group).exceptions[0].path == "b"
+    assert caught(asyncio.CancelledError("stop")).args == ("stop",)
+
+
+def test_a_stream_goes_on_after_an_error_of_collate():
+    batches = iter(make(FaultyStream(int), None, 1, num_workers=1, collate_fn=lambda n: 12 // n[0]))
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [12, 6, 4, 3]

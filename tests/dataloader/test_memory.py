@@ -207,3 +207,21 @@ def test_classes_of_the_main_script_work_under_spawn(tmp_path, as_file):
     """
     path = write_script(tmp_path, script)
     assert run_python(*([path] if as_file else ["-c", path.read_text()])).stdout == "[10, 20]\n"
+
+
+def test_workers_cannot_write_to_a_batch_or_an_export_that_is_their_dataset():
+    (batch,) = dl.DataLoader(np.zeros((4, 10_000)), 4, num_workers=1)
+    tensor = shm.zeros(4, 10)
+    export = tensor.numpy()[1:]
+    list(dl.DataLoader(tensor, num_workers=1))
+    for data in (batch, export):
+        list(dl.DataLoader(data, num_workers=1, collate_fn=lambda rows: rows[0].fill(1)))
+        assert not data.any()
+
+
+def test_batches_that_were_kept_through_a_fork_are_freed_when_dropped():
+    loader = dl.DataLoader(np.zeros((10, 10_000)), num_workers=1)
+    kept = list(loader)
+    list(dl.DataLoader([0], num_workers=1))
+    del kept[1:]
+    assert 0 < loader.stats().shared_bytes < 100_000

@@ -230,7 +230,12 @@ def test_a_source_that_splits_itself_is_not_split_again():
 
 def test_take_gives_n_in_all():
     uneven = IterableWrapper([[0] * 50, [1]]).unbatch()
-    for pipe in (uneven, uneven.map(str), uneven.repeat()):
+    for pipe in (
+        uneven,
+        uneven.map(str),
+        uneven.repeat(),
+        uneven.sharding_filter().filter(np.isfinite),
+    ):
         assert len(load(pipe.take(21))) == 21
 
 
@@ -308,3 +313,63 @@ def test_a_one_shot_source_raises_on_its_second_epoch(workers):
     assert list(loader) == [0, 1, 2, 3]
     with pytest.raises(RuntimeError, match="read only once"):
         list(loader)
+
+
+class ShufflesLate(IterDataPipe):
+    def __iter__(self):
+        yield 0
+        yield from random.sample(range(1, 60), 59)
+
+
+def shuffled_lines(shard):
+    yield shard * 10
+    yield from random.sample(range(shard * 10 + 1, shard * 10 + 10), 9)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "pipe",
+    [
+        ShufflesLate(),
+        IterableWrapper(range(6)).flat_map(shuffled_lines),
+        IterableWrapper(range(6)).map(lambda n: list(shuffled_lines(n))).unbatch(),
+        IterableWrapper(range(60)).map(lambda n: n + random.random()).take(60),
+    ],
+)
+def test_steps_may_draw_from_global_generators(pipe, workers):
+    noisy = pipe.shuffle(buffer_size=7).map(lambda n: np.array([n // 1, np.random.random()]))
+    run = check_resuming(lambda: dl.DataLoader(noisy, 12, num_workers=workers, seed=0), epochs=1)
+    items, noise = np.concatenate([batch for _, batch in run]).T
+    assert sorted(items) == list(range(60)) and len(set(noise)) == 60
+    random.seed(0)
+    load(pipe, 0)
+    assert random.random() == random.Random(0).random()
+
+
+def test_sources_that_differ_between_workers_are_caught():
+    class Unseeded(IterDataPipe):
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(99))
+
+    with pytest.raises(RuntimeError, match="workers read different items"):
+        load(Unseeded())
+    with pytest.raises(TypeError, match="sorted"):
+        IterableWrapper({"a", "b"})
+
+
+def test_joined_pipes_stay_sharded_and_aligned():
+    one = IterableWrapper(range(9))
+    assert sorted(load(one + one)) == sorted([*range(9)] * 2)
+    assert load(one.sharding_filter().zip(one)) == [(n, n) for n in range(9)]
+    with pytest.raises(TypeError, match=r"pipe\.concat"):
+        load(dl.ChainDataset([one]))
+    with pytest.raises(ValueError, match="zip would pair the wrong items"):
+        load(one.zip(IterableWrapper(SplitsItself())))
+
+
+@pytest.mark.parametrize("other", [IterableWrapper(range(8)), IterableWrapper(range(9)).map(abs)])
+def test_another_pipes_state_is_refused(other):
+    loader = dl.DataLoader(IterableWrapper(range(9)))
+    next(iter(loader))
+    with pytest.raises(dl.CheckpointError, match="pipe '9 items"):
+        dl.DataLoader(other).load_state_dict(loader.state_dict())

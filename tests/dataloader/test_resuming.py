@@ -331,3 +331,29 @@ def test_states_of_version_1_still_load(name):
     loader = RELEASED[name]()
     loader.load_state_dict(saved["state"])
     assert flat(loader) == saved["rest"]
+
+
+def test_a_replay_that_strays_after_its_last_mark_is_caught():
+    class Growing:
+        def __init__(self, tail):
+            self.tail = tail
+
+        def __iter__(self):
+            return iter([*range(17), *range(self.tail, self.tail + 9)])
+
+    _, state = state_after(dl.DataLoader(Growing(100), 5), 4)
+    loader = dl.DataLoader(Growing(200), 5)
+    loader.load_state_dict(state)
+    with pytest.raises(dl.CheckpointError, match="other samples"):
+        list(loader)
+
+
+def test_the_next_epoch_may_be_set_on_the_sampler_after_a_state_from_the_last_batch():
+    class Sized(ByEpoch):
+        def __len__(self):
+            return 3
+
+    loader = dl.DataLoader(range(7), batch_sampler=(sampler := Sized()))
+    loader.load_state_dict(state_after(loader, 3)[1])
+    sampler.set_epoch(1)
+    assert flat(loader) == flat(sampler)

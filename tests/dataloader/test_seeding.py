@@ -373,3 +373,37 @@ def test_set_epoch_picks_an_epoch():
     loader = dl.DataLoader(Everywhere(), 2, True, seed=0)
     loader.set_epoch(1)
     assert [flat(loader), flat(loader)] == values[1:].tolist()
+
+
+def test_an_order_made_on_first_use_is_also_checked_as_a_subset_and_on_resuming():
+    class Picks(OrderOnFirstUse):
+        def __getitem__(self, index):
+            self.order = self.order or self.rngs[0].sample(range(200), len(self))
+            return self.order[index]
+
+    def make(workers):
+        return dl.DataLoader(Picks(random.Random(0), length=160), 8, num_workers=workers, seed=0)
+
+    loader, resumed = make(0), make(0)
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    for wrong in (resumed, make(2)):
+        with pytest.raises(RuntimeError, match="keep_state"):
+            list(wrong)
+
+
+def test_set_epoch_in_the_parent_reaches_transforms_sets_and_kept_generators():
+    class Scheduled(Noisy):
+        def set_epoch(self, epoch):
+            self.transform.rng, self.banned, self.weights[777] = epoch, {epoch}, epoch
+            self.rngs[0].seed(epoch)
+
+        def __getitem__(self, index):
+            return self.transform.rng, *self.banned, self.weights.sum(), self.rngs[0].random()
+
+    dataset = Scheduled(dl.keep_state(random.Random()), length=1)
+    dataset.transform, dataset.weights = Slotted(0), np.zeros(5000)
+    with dl.DataLoader(dataset, None, num_workers=1, persistent_workers=True) as loader:
+        for epoch in (1, 2):
+            dataset.set_epoch(epoch)
+            assert list(loader) == [(epoch, epoch, epoch, random.Random(epoch).random())]

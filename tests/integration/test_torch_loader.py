@@ -372,6 +372,20 @@ def test_the_profiler_sees_the_drop_in_and_says_what_it_misses_of_torchs(tmp_pat
     assert said.count("Verdict") == 1 and "are not seen" in said
 
 
+def test_subclasses_keep_their_own_attributes_and_torchs_back_door(monkeypatch):
+    class Custom(ours.DataLoader):
+        def __init__(self):
+            self.seed = "mine"
+            super().__init__(range(4), 2)
+            self.device = "meta"
+            self._DataLoader__initialized = False
+            self.batch_sampler = [[3], [1]]
+
+    assert flat(Custom()) == [3, 1] and Custom().seed == "mine"
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "2")
+    assert flat(ours.DataLoader(IterableWrapper(range(4)).sharding_filter())) == [0, 1, 2, 3]
+
+
 class TestThePlainLoadersTests:
     """Those whose expectations do not depend on the type of the batches."""
 

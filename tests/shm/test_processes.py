@@ -1,5 +1,7 @@
 import multiprocessing
 import os
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -62,3 +64,21 @@ def test_100_000_tiny_tensors_need_few_descriptors_and_mappings(tmp_path, export
         print(len(open("/proc/self/maps").readlines()))
     """
     assert int(run_python(write_script(tmp_path, script)).stdout) < 1000
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_child_that_is_forked_during_another_threads_move_can_move_too():
+    def export_until_stopped():
+        while not stop.is_set():
+            shm.ones(2000).numpy()
+
+    stop, mover = threading.Event(), threading.Thread(target=export_until_stopped)
+    mover.start()
+    try:
+        for _ in range(20):
+            if not (pid := os.fork()):
+                signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(10)
+                os._exit(int(shm.ones(2000).share_memory_().numpy()[0]) - 1)
+            assert os.waitpid(pid, 0)[1] == 0
+    finally:
+        stop.set(), mover.join()

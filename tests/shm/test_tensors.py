@@ -145,3 +145,13 @@ def test_shared_list_reads_like_a_list():
         packed[0] = "b"
     with pytest.raises(TypeError, match="Item 1 of the SharedList"):
         shm.SharedList([0, (n for n in items)])
+
+
+def test_views_from_numpys_functions_follow_too():
+    t = shm.arange(4)
+    assert np.mean(t) == 1.5
+    views = [np.split(t, 2)[0], np.broadcast_to(t, (2, 4))[1], np.ravel(t)]
+    twin = copy.copy(t.storage())
+    t.share_memory_()[0] = 9
+    assert [view[0] for view in views] == [9, 9, 9] and not views[1].flags.writeable
+    assert shm.arange(1).set_(twin).tolist() == [0, 1, 2, 3]

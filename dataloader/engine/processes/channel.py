@@ -7,7 +7,9 @@ import socket
 import struct
 import weakref
 from collections import deque
-from typing import Any, Protocol
+from typing import Any
+
+from dataloader.engine.lifecycle import Closable
 
 BEGIN, TASKS, SEGMENT, RESULT = range(4)
 """The first field of each message. Messages are plain tuples, which pickle fastest."""
@@ -17,10 +19,6 @@ _ANCILLARY = socket.CMSG_SPACE(64 * 4)
 # As plain ints: operations on the enums take longer than the system call.
 _NO_SIGNAL, _DONT_WAIT = int(socket.MSG_NOSIGNAL), int(socket.MSG_DONTWAIT)
 _CLOSE_ON_EXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
-
-
-class Closable(Protocol):
-    def close(self) -> None: ...
 
 
 private: weakref.WeakSet[Closable] = weakref.WeakSet()

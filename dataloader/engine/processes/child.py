@@ -17,7 +17,7 @@ from dataloader.engine import native_threads
 from dataloader.engine.messages import Job, Task
 from dataloader.engine.processes.board import OFFSET, PASS, TASK, Board
 from dataloader.engine.processes.channel import BEGIN, RESULT, SEGMENT, Channel
-from dataloader.engine.wire import Responder, take_stock
+from dataloader.engine.wire import Responder, blocks_of, take_stock
 from dataloader.seeding.search import Survey
 from shm import system
 from shm.parcel import Packed
@@ -72,6 +72,8 @@ def _settle(payload: Inheritance | Packed) -> tuple[Job, Survey]:
         return take_stock(payload.load())
     gc.freeze()  # a collection would write to every inherited object, and so copy its page
     native_threads.limit(payload.libraries)
+    for lease in payload.found.leases:
+        lease.make_private()
     for fd, offset in payload.file_offsets.items():
         with contextlib.suppress(OSError):
             system.reopen_file(fd, offset)
@@ -131,4 +133,4 @@ class _Server:
         if (now := perf_counter()) - self._trimmed > TRIM_SECONDS:
             self._trimmed = now
             self._arena.trim()
-        return bool(answer[0][1])
+        return bool(blocks_of(answer))

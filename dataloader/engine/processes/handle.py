@@ -13,7 +13,8 @@ import psutil
 from dataloader.engine.messages import Epoch, Result, Task
 from dataloader.engine.processes.board import PASS, Board
 from dataloader.engine.processes.channel import BEGIN, SEGMENT, TASKS, Channel
-from dataloader.engine.wire import open_answer
+from dataloader.engine.wire import blocks_of, open_answer
+from dataloader.errors import add_note
 from shm.leases import Ledger
 
 _ASK_SECONDS, _TERMINATE_SECONDS = 1.0, 0.4
@@ -38,7 +39,11 @@ class Handle:
 
     def submit(self, tasks: list[Task]) -> None:
         """Free blocks go along."""
-        self.channel.post((TASKS, self.ledger.returns(), list(map(tuple, tasks))))
+        try:
+            self.channel.post((TASKS, self.ledger.returns(), list(map(tuple, tasks))))
+        except Exception as error:
+            add_note(error, "Raised while sending the sampler's indices to a worker.")
+            raise
 
     def rest(self) -> None:
         self._pass += 1
@@ -65,7 +70,7 @@ class Handle:
             elif message[1] == self._pass:
                 results.append(open_answer(message[2], self.number, self.ledger.lease))
             else:
-                for place in message[2][0][1]:  # of an abandoned pass: the lease ends at once
+                for place in blocks_of(message[2]):  # of an abandoned pass: the lease ends at once
                     self.ledger.lease(place)
         return results
 

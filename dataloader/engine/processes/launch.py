@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import signal
 import socket
-import threading
 from collections.abc import Iterator
 from multiprocessing import forkserver, resource_tracker
 from typing import Any
@@ -19,13 +18,13 @@ from dataloader.engine.processes.handle import Handle
 from dataloader.errors import WorkerError
 from dataloader.seeding.search import Survey
 from dataloader.streams import ManagedStream, shipping
-from shm import Storage, system
+from shm import Storage, forks, system
 from shm.parcel import Packed, Parcel
 
 _SHORTAGES = {
     errno.EMFILE: "descriptors (see `ulimit -n`)",
     errno.ENFILE: "descriptors",
-    errno.ENOMEM: "memory",
+    errno.ENOMEM: "memory or mappings (see vm.max_map_count)",
     errno.ENOSPC: "shared memory",
     errno.EAGAIN: "processes or memory (see `ulimit -u`)",
 }
@@ -108,15 +107,7 @@ def _check_descriptors() -> None:
             stack.callback(os.close, os.dup(first))
 
 
-_lock = threading.Lock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_lock = forks.Lock()
 
 
 @contextlib.contextmanager
