@@ -8,7 +8,7 @@ demo: .venvs/examples/ready
 	.venvs/examples/bin/python examples/digits.py
 
 test: .venvs/test/ready
-	.venvs/test/bin/python -m pytest $(ARGS)
+	.venvs/test/bin/python -m pytest -n 3 $(ARGS)
 
 lint: .venvs/lint/ready
 	.venvs/lint/bin/ruff check .
@@ -28,7 +28,7 @@ soak: .venvs/test/ready
 	.venvs/test/bin/python -m tests.soak $(ARGS)
 
 flaky: .venvs/test/ready
-	tools/under-load .venvs/test/bin/python -m pytest -q -m processes --count 50 $(ARGS)
+	tools/under-load .venvs/test/bin/python -m pytest -q -n 8 -m processes --count 50 $(ARGS)
 
 bench: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(ARGS)

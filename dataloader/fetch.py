@@ -1,7 +1,7 @@
 """Reading the samples of one task from an indexed dataset."""
 
-import contextvars
-from collections.abc import Iterator, MutableSequence
+from collections.abc import Iterable, MutableSequence
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,7 @@ class Fetcher:
             return self._read_staged(task, indices, self._collator)
         return self._read(enumerate(indices), self._cell, [])
 
-    def _read(self, rest: Iterator[tuple[int, Any]], cell: Cell, samples: Any) -> Any:
+    def _read(self, rest: Iterable[tuple[int, Any]], cell: Cell, samples: Any) -> Any:
         dataset, keep = self._dataset, samples.append
         if self._bulk:
             dataset = _OneByOne(self._job.dataset)
@@ -101,29 +101,31 @@ class Fetcher:
         self._threads = self._threads or Threads(self._job.threads, "dataloader-fetch")
         outer, rest = sample.current.get(), iter(list(enumerate(indices)))
         assert outer is not None
-        found: dict[int, Any] = {}
-        failed: dict[int, Exception] = {}
+        found: list[list[Any]] = [[] for _ in indices]
+        failed: dict[int, BaseException] = {}
+        running = list(range(min(self._job.threads, len(indices))))
+        done: SimpleQueue[None] = SimpleQueue()
 
         def drain() -> None:
             cell = [0]
             sample.current.set(sample.Scope(outer.key, cell, outer.first))
-            for offset, index in rest:
-                self._cell[0] = offset
+            for pair in rest:
+                offset = self._cell[0] = pair[0]
                 try:
-                    found[offset] = self._read(iter([(offset, index)]), cell, [])
-                except Exception as error:
+                    self._read([pair], cell, found[offset])
+                except BaseException as error:
                     failed[offset] = error
                 if failed:
-                    return
+                    break
+            if running.pop() == 0:  # only the last wakes the caller
+                done.put(None)
 
-        count = min(self._job.threads, len(indices))
-        for done in [
-            self._threads.submit(contextvars.copy_context().run, drain) for _ in range(count)
-        ]:
-            done.result()
+        for _ in running.copy():
+            self._threads.start(drain)
+        done.get()
         if failed:
             raise failed[min(failed)]
-        return [item for offset in sorted(found) for item in found[offset]]
+        return [item for items in found for item in items]
 
 
 class _OneByOne:

@@ -101,6 +101,8 @@ def _scramble(
 
 def permutations(size: int, length: int, seed: int) -> Order:
     """The first `length` of one random order of `range(size)` after another."""
+    if length <= size:
+        return replace(permutation(size, [seed, 0]), length=length)
     latest: dict[int, Order] = {}
 
     def lap_order(lap: int) -> Order:

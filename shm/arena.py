@@ -8,6 +8,7 @@ import math
 import os
 import resource
 import threading
+import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -97,6 +98,7 @@ class Arena:
         # Blocks die at any moment, also inside `allocate`, so they only queue up here.
         self._returned: deque[tuple[Place, bool]] = deque()
         self._lock = threading.Lock()
+        self._roots: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
 
     def allocate(self, size: int) -> Bytes:
         units = -(-size // _UNIT)
@@ -104,7 +106,21 @@ class Arena:
             self._recycle()
             number, offset = self._claim(units)
         address = self._extents[number].mapping.address + offset
-        return Block(address, (number, offset, units * _UNIT), self).bytes()[:size]
+        root = Block(address, (number, offset, units * _UNIT), self).bytes()
+        self._roots[address] = root
+        return root[:size]
+
+    def root_at(self, address: int) -> Bytes | None:
+        """The array that all views of the block at `address` lead to, if that is in use here.
+
+        It goes by address, since a view that has been through another library hides its base.
+        """
+        if (root := self._roots.get(address)) is not None:
+            return root
+        if any(0 <= address - e.mapping.address < e.mapping.size for e in self._extents):
+            inside = (r for start, r in list(self._roots.items()) if 0 <= address - start < r.size)
+            return next(inside, None)
+        return None
 
     def in_use(self) -> bool:
         return bool(self._extents)

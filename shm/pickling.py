@@ -147,14 +147,13 @@ class Packer:
         raw = buffer.raw()
         if raw.nbytes < LARGE:
             return True
-        if isinstance(array := raw.obj, np.ndarray):
-            root = root_of(array)
-            if isinstance(block := root.base, Block) and block.home is self._arena:
-                start = address_of(array) - block.address
-                self._found.append((weakref.ref(root), block, start, start + raw.nbytes))
-                return False
-        copy = self._copy(np.frombuffer(raw, np.uint8))
-        self._found.append((None, copy, 0, raw.nbytes))
+        data = np.frombuffer(raw, np.uint8)
+        if (root := self._arena.root_at(address := address_of(data))) is None:
+            self._found.append((None, self._copy(data), 0, data.size))
+        else:
+            block: Any = root.base
+            start = address - block.address
+            self._found.append((weakref.ref(root), block, start, start + data.size))
         return False
 
     def _copy(self, data: Bytes) -> Block:

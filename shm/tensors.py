@@ -190,9 +190,12 @@ class Tensor(NDArrayOperatorsMixin):
         return self._derive(self.peek().transpose(*axes))
 
     def __getitem__(self, key: Any) -> "Tensor":
-        array = self.peek()
-        if type(key) is int:
-            return Tensor(self._storage, array[key, ...])
+        storage = self._storage
+        array = self._array if storage.memory is self._memory else self.peek()
+        if type(key) is int:  # what a dataset does for each sample, so no time goes to __init__
+            row = _new(Tensor)
+            row._storage, row._memory, row._array = storage, self._memory, array[key, ...]
+            return row
         key = _unwrap(key, Tensor.peek)
         result = array[key]
         if not isinstance(result, np.ndarray):  # one element: make it a view too
@@ -282,6 +285,7 @@ class Tensor(NDArrayOperatorsMixin):
         return Tensor.on, (self._storage, array.shape, array.dtype, self._offset(), array.strides)
 
 
+_new = object.__new__
 _KNOWN = Tensor, np.ndarray, np.generic, int, float, complex, list, tuple
 
 

@@ -65,6 +65,7 @@ def _functions(title: str, functions: list[dict[str, Any]]) -> list[str]:
     rows = [
         f"  {one['seconds']:8.2f} s  {one['function']}  {_short(one['file'])}:{one['line']}"
         for one in functions[:_FUNCTIONS]
+        if one["seconds"] >= functions[0]["seconds"] / 20
     ]
     return [f"{title}:", *rows] if rows else []
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 import warnings
 from dataclasses import replace
 from time import perf_counter
@@ -24,6 +25,7 @@ STALL_SECONDS = 120.0
 """With no `timeout`, a wait this long is logged."""
 
 _TICK = 0.5  # the longest single wait
+_NAP = 0.0003  # lets several brisk batches gather
 _POLL_EVERY = 0.001  # while results are in hand, look for more only this often
 
 
@@ -101,6 +103,10 @@ class Dispatcher:
             for worker in range(self._workers):
                 self._resubmit(team, worker)
         self.deal()
+        if self.scheduler.is_brisk:
+            if self._collect(0):
+                return
+            time.sleep(_NAP)
         limit = self._plan.timeout
         left = min(max(asked + limit - perf_counter(), 0), _TICK) if limit else _TICK
         if self.scheduler.all_answered or self._collect(left) or self._is_cut_off():

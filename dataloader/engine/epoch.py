@@ -46,7 +46,7 @@ class Pass:
 
     def next(self, asked: float) -> Result | None:
         """The next batch, or None at the end."""
-        if self._plan.job.num_workers and self._pid != os.getpid():
+        if self._plan.job.num_workers and self._pid != lifecycle.registry.pid:
             raise RuntimeError("this iterator is the parent process's: call iter(loader) here")
         with self._lock:
             if self._failed:  # only now, so that a state saved on the way out loads it again

@@ -20,6 +20,7 @@ class Registry:
         self.stages: weakref.WeakSet[Closable] = weakref.WeakSet()
         self.passes: weakref.WeakSet[Closable] = weakref.WeakSet()
         self.executors: weakref.WeakSet[Executor] = weakref.WeakSet()
+        self.pid = os.getpid()
         self.exiting = False
         self._hooked = False
 

@@ -9,6 +9,7 @@ BUDGET = 128 << 20
 """How many bytes of batches the loader reads ahead when it is free to choose."""
 
 _QUEUED_SECONDS = 0.008  # the work that waits at each worker: enough to bridge the parent's naps
+_QUEUED_BYTES = 4 << 20  # but no more than stays in cache
 _MOST_QUEUED = 64
 _END = int(Status.END)
 
@@ -49,14 +50,15 @@ class Scheduler:
         return self._tasks is None and not self._undelivered
 
     @property
-    def seconds_per_batch(self) -> float:
-        return self._seconds
+    def is_brisk(self) -> bool:
+        """Whether batches are so cheap that waking the parent for each would slow the workers."""
+        return self._adaptive and self._per_worker >= _MOST_QUEUED // 2
 
     def assign(self) -> dict[int, list[Task]]:
         """New tasks for each worker. Cheap ones come several at a time, to save messages."""
         dealt: dict[int, list[Task]] = {}
         room, half = self._window - len(self._undelivered), self._per_worker // 2
-        if self._tasks is None or room < (half if self._adaptive else 1):
+        if self._tasks is None or room < (min(half, self._window // 2) if self._adaptive else 1):
             return dealt
         loads = [len(self.queues[worker]) for worker in self._active]
         if self._adaptive and min(loads) > half and not self._rotate:
@@ -103,12 +105,11 @@ class Scheduler:
         self._seconds = (self._seconds + seconds) / 2 if self._seconds else seconds
         self._bytes = max(self._bytes * 0.9, result.nbytes, 1)
         workers = len(self.queues)
-        affordable = int(BUDGET / self._bytes)
-        self._window = max(min(affordable, 2 * _MOST_QUEUED * workers), self._least)
-        queued = int(_QUEUED_SECONDS / (self._seconds + 1e-9))
-        self._per_worker = max(min(queued, _MOST_QUEUED, self._window // workers), 2)
-        # Far enough ahead to ride out a straggler, and no further: an early break wastes it all.
-        self._window = min(self._window, workers * max(2 * self._per_worker, 16))
+        queued = min(_QUEUED_SECONDS / (self._seconds + 1e-9), _QUEUED_BYTES / self._bytes)
+        self._per_worker = max(min(int(queued), _MOST_QUEUED), 2)
+        # Far enough ahead to ride out a straggler.
+        wanted = workers * max(2 * self._per_worker, 32)
+        self._window = max(min(wanted, int(BUDGET / self._bytes)), self._least)
 
     def pop(self) -> Result | None:
         """The next result to deliver, if it is there."""

@@ -4,6 +4,7 @@
 a training thread once the main thread has ended.
 """
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -11,12 +12,10 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-_Work = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
-
 
 class Threads:
     def __init__(self, count: int, name: str) -> None:
-        self._queue: SimpleQueue[_Work | None] = SimpleQueue()
+        self._queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads = [
             threading.Thread(target=_serve, args=(self._queue,), name=name, daemon=True)
             for _ in range(count)
@@ -26,8 +25,12 @@ class Threads:
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        self._queue.put((future, function, args))
+        self._queue.put(functools.partial(_run, future, function, args))
         return future
+
+    def start(self, work: Callable[[], object]) -> None:
+        """For work that reports by itself, which saves most of the cost of `submit`."""
+        self._queue.put(work)
 
     def close(self) -> None:
         threads, self._threads = self._threads, []
@@ -39,9 +42,9 @@ class Threads:
                 thread.join(max(deadline - time.monotonic(), 0))
 
 
-def _serve(queue: SimpleQueue[_Work | None]) -> None:
+def _serve(queue: SimpleQueue[Callable[[], object] | None]) -> None:
     while work := queue.get():
-        _run(*work)
+        work()
         del work  # an idle thread must not keep a batch alive
 
 

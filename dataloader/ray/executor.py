@@ -15,11 +15,13 @@ import ray
 from dataloader.engine import failures
 from dataloader.engine.messages import Death, Epoch, Job, Result, Task, Whereabouts
 from dataloader.engine.wire import Answer, Responder, blocks_of, open_answer, take_stock
+from dataloader.ray.buffers import Recycler, writable
 from dataloader.ray.placement import Placement
 from dataloader.streams import shipping
-from shm import arena
 from shm.arena import Place
 from shm.segment import Bytes, finalize
+
+_LOOK_EVERY = 0.02  # seconds, while no batch is needed: each look is a call to the raylet
 
 
 class _Actor:
@@ -27,7 +29,7 @@ class _Actor:
         data, buffers = shipment
         self._lent: list[Place] = []
         # The object store is read-only and shared, but a transform may write to its arrays.
-        copies = (_writable(buffer) for buffer in buffers)
+        copies = map(writable, buffers)
         self._responder = Responder(
             lambda: take_stock(pickle.loads(data, buffers=copies)),
             number,
@@ -44,12 +46,6 @@ class _Actor:
         answer = self._responder.answer(task)
         self._lent = blocks_of(answer)
         return answer, {place: blocks.view(place) for place in self._lent}
-
-
-def _writable(buffer: Bytes) -> Bytes:
-    copy = arena.empty(buffer.shape, buffer.dtype)
-    copy[:] = buffer
-    return copy
 
 
 def _ship(job: Job) -> tuple[bytes, list[Bytes]]:
@@ -79,9 +75,10 @@ class RayExecutor:
     def __init__(self, job: Job, placement: Placement) -> None:
         self._placement = placement
         self._shipment = ray.put(_ship(job))
-        self._class = ray.remote(_Actor)
+        self._class = ray.remote(enable_task_events=False)(_Actor)
         self._remotes: dict[int, _Remote] = {}
         self._lost: set[int] = set()
+        self._recycler, self._looked = Recycler(spare=4), 0.0
         finalize(self, _stop, self._remotes, os.getpid())
 
     def begin(self, worker: int, epoch: Epoch) -> None:
@@ -99,8 +96,9 @@ class RayExecutor:
     def collect(self, timeout: float) -> list[Result | Death]:
         # Only each worker's oldest, so that its results stay in order.
         oldest = {r.pending[0][1]: worker for worker, r in self._remotes.items() if r.pending}
-        if not oldest:
+        if not oldest or (not timeout and time.monotonic() < self._looked + _LOOK_EVERY):
             return []
+        self._looked = time.monotonic()
         ready, _ = ray.wait(list(oldest), timeout=timeout)
         if not ready and timeout:
             self._check_placed()
@@ -116,7 +114,7 @@ class RayExecutor:
             self._lost.add(worker)
             return Death(worker, f"was lost ({type(error).__name__})", str(error), seen)
         remote.pending.popleft()
-        return open_answer(answer, worker, lambda place: _writable(blocks[place]))
+        return open_answer(answer, worker, lambda place: self._recycler.copy(blocks[place]))
 
     def _check_placed(self) -> None:
         timeout = self._placement.timeout

@@ -41,7 +41,7 @@ def test_the_first_round_is_dealt_in_rotation():
     assert [[task.number for task in tasks] for tasks in dealt.values()] == [[0, 3], [1, 4], [2, 5]]
 
 
-@pytest.mark.parametrize(("nbytes", "window"), [(1000, 32), (BUDGET // 10, 10), (BUDGET, 4)])
+@pytest.mark.parametrize(("nbytes", "window"), [(1000, 64), (BUDGET // 10, 10), (BUDGET, 4)])
 def test_a_straggler_is_overtaken_as_far_as_the_budget_allows(nbytes, window):
     scheduler, answered = scheduler_for(1000), 0
     while scheduler.assign() or scheduler.queues[1]:

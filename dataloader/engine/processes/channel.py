@@ -9,6 +9,8 @@ import weakref
 from collections import deque
 from typing import Any
 
+import numpy as np
+
 from dataloader.engine.lifecycle import Closable
 
 BEGIN, TASKS, SEGMENT, RESULT = range(4)
@@ -43,7 +45,7 @@ class Channel:
         self.descriptors: deque[int] = deque()
         self.unsent = bytearray()
         self._received = bytearray()
-        self._scratch = memoryview(bytearray(256 << 10))
+        self._scratch = np.empty(256 << 10, np.uint8).data  # only pages that are used cost a fault
 
     def send(self, message: object, descriptor: int | None = None) -> None:
         """Wait until all is sent. Only one side may do that, or both could wait for good."""
