@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     pipe: str | None = None
     """These two are only for a stream. The rest are only for an indexed dataset."""
     length: int | None = None
+    subset: str | None = None
     sampler: str | None = None
     distributed: bool = False
     """Whether the sampler is a stock distributed one, whose order any world size can take up."""
@@ -123,7 +124,13 @@ def _load(state: dict[str, Any], layout: Layout) -> tuple[History, dict[str, str
     return history, origins
 
 
-_MID_EPOCH = "pipe", "sampler", "batch_size", "drop_last", "workers", "distributed"
+_MID_EPOCH = "pipe", "subset", "sampler", "batch_size", "drop_last", "workers", "distributed"
+
+
+_ADVICE = {
+    "pipe": ". Use the same steps, on a source that is sorted.",
+    "subset": ". Give random_split a generator with a seed.",
+}
 
 
 def _require_same(saved: Layout, layout: Layout, *names: str) -> None:
@@ -133,6 +140,7 @@ def _require_same(saved: Layout, layout: Layout, *names: str) -> None:
             when = "" if name in ("stream", "length") else " in mid-epoch"
             raise CheckpointError(
                 f"the state was saved{when} with {label} {then!r}, but this loader has {now!r}"
+                + _ADVICE.get(name, "")
             )
 
 
@@ -149,7 +157,11 @@ def _finished(progress: Progress, layout: Layout) -> Progress:
 def _change_world(progress: IndexProgress, saved: Layout, layout: Layout) -> None:
     """Ranks take turns along one order, so in step they have seen exactly a prefix of it."""
     _require_same(
-        saved, layout, "sampler", *(_MID_EPOCH if saved.world_size == layout.world_size else ())
+        saved,
+        layout,
+        "subset",
+        "sampler",
+        *(_MID_EPOCH if saved.world_size == layout.world_size else ()),
     )
     _require_in_order(progress)
     progress.skipped += progress.batches * (saved.batch_size or 1) * count(saved.world_size)

@@ -139,6 +139,8 @@ class Subset(Dataset[T_co]):
     """The samples of `dataset` at `indices`."""
 
     def __init__(self, dataset: Any, indices: Any) -> None:
+        if str(getattr(indices, "dtype", "")).endswith("bool"):
+            raise TypeError("Subset takes indices, not a mask: use np.flatnonzero(mask)")
         self.dataset, self.indices = dataset, indices
 
     def __getitem__(self, index: Any) -> T_co:
@@ -155,7 +157,8 @@ def random_split(
 ) -> list[Subset[Any]]:
     """Split `dataset` at random, by counts that sum to its length or fractions that sum to 1.
 
-    Samples that fractions leave over are dealt out one by one, from the first part on.
+    Samples that fractions leave over are dealt out one by one, from the first part on. For the same
+    split in each run, pass a `generator` with a seed, such as `np.random.default_rng(0)`.
     """
     total, counts = len(dataset), [int(length) for length in lengths]
     if math.isclose(sum(lengths), 1) and all(0 <= length <= 1 for length in lengths):

@@ -29,6 +29,10 @@ def _role(dataset: Any) -> type | None:
     return None
 
 
+def is_subset(dataset: Any) -> bool:
+    return _role(dataset) is Subset
+
+
 def _parts(dataset: Any, role: type) -> Any:
     if role is Subset:
         return [dataset.dataset]

@@ -17,9 +17,11 @@ from dataloader.engine.epoch_sync import call_set_epoch
 from dataloader.engine.messages import Backend, Epoch, Job
 from dataloader.engine.plan import Plan
 from dataloader.engine.processes.executor import ProcessExecutor
+from dataloader.gather import is_subset
 from dataloader.iterator import Batches
 from dataloader.options import Extras, Options
 from dataloader.progress import IndexProgress, Progress, StreamProgress
+from dataloader.replay import sequence_digest
 from dataloader.seeding.catalog import Catalog
 from dataloader.seeding.generators import draw_seed, to_text
 from dataloader.seeding.seeds import derive, epoch_step
@@ -219,8 +221,12 @@ def layout_of(loader: Options) -> checkpoint.Layout:
     if share := sources.share_of(sampler):
         rank, world_size = share.rank, share.world_size
     layout = checkpoint.Layout(False, size, drop_last, rank, world_size)
-    length = _length_of(dataset)
-    return layout._replace(length=length, sampler=type(sampler).__name__, distributed=bool(share))
+    return layout._replace(
+        length=_length_of(dataset),
+        subset=sequence_digest(dataset.indices) if is_subset(dataset) else None,
+        sampler=type(sampler).__name__,
+        distributed=bool(share),
+    )
 
 
 def _length_of(sized: Any) -> int | None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import os
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -93,6 +94,16 @@ def check_workers_agree(seen: dict[str, Marks], new: dict[str, Marks]) -> None:
 def checksums(item: Any) -> tuple[int, ...]:
     fields = item.values() if isinstance(item, Mapping) else item if type(item) is tuple else [item]
     return tuple(zlib.crc32(_essence(field)) for field in itertools.islice(fields, _FIELDS)) or (0,)
+
+
+def sequence_digest(items: Any) -> str:
+    """Tells a sequence from the same items in another order. Files count by their last name."""
+    digest = 0
+    for at in range(0, len(items), len(items) // _VALUES + 1):
+        item = items[at]
+        name = os.path.basename(item) if isinstance(item, str | os.PathLike) else item
+        digest = zlib.crc32(_essence(name), digest)
+    return f"{len(items)} items with checksum {digest:08x}"
 
 
 def _essence(value: Any, depth: int = 0) -> bytes:

@@ -56,10 +56,14 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
     """A tensor on the memory of `array`. It keeps `array` alive and cannot be shared."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy takes an ndarray, not {type(array).__name__}: use shm.tensor")
+    return _borrow(array, array.flags.writeable)
+
+
+def _borrow(array: NDArray[Any], writable: bool) -> Tensor:
     check_dtype(array.dtype)
     footprint = Footprint(array)
     memory = footprint.bytes()
-    if not array.flags.writeable:
+    if not writable:
         memory.flags.writeable = False
     storage = Storage.wrap(memory, borrowed=True)
     return Tensor.on(storage, array.shape, array.dtype, footprint.first, array.strides)
@@ -67,7 +71,11 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
 
 def from_dlpack(source: Any) -> Tensor:
     """A tensor on the memory of any CPU array that speaks DLPack. It borrows, as `from_numpy`."""
-    return source[...] if isinstance(source, Tensor) else from_numpy(np.from_dlpack(source))
+    if isinstance(source, Tensor):
+        return source[...]
+    array = np.from_dlpack(source)
+    # Older NumPy marks all that it takes from DLPack as read-only, so there the mark says nothing.
+    return _borrow(array, array.flags.writeable or not np.from_dlpack(np.ones(1)).flags.writeable)
 
 
 def frombuffer(buffer: Any, dtype: DTypeLike = float, count: int = -1, offset: int = 0) -> Tensor:

@@ -1,11 +1,12 @@
 import gc
 import multiprocessing
+import os
 from multiprocessing import forkserver, resource_sharer
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import START_METHODS, Resources, eventually
+from tests.helpers import SEMAPHORES, START_METHODS, Resources, eventually
 
 pytest_plugins = ["tests.flaky_plugin"]
 
@@ -22,6 +23,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def multiprocessing_helpers():
     """These stay for the life of a program, so they start before anything is counted."""
+    multiprocessing.current_process()._config["semprefix"] = f"/{SEMAPHORES}{os.getpid()}"
     multiprocessing.set_forkserver_preload(["dataloader", "pytest", "hypothesis"])
     forkserver.ensure_running()
     multiprocessing.Value("i")  # opens the heap of shared values

@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,7 @@ import psutil
 import shm
 
 ROOT = Path(__file__).parent.parent
+SEMAPHORES = "pytest"
 START_METHODS = ["fork", "spawn", "forkserver"]
 
 
@@ -30,7 +32,11 @@ class Resources(NamedTuple):
         }
         listing = f"/proc/{os.getpid()}/fd"
         descriptors = {link for link in links if not link[1].startswith(f"{listing}/{link[0]}")}
-        return cls(children, descriptors, set(os.listdir("/dev/shm")))
+        # Tests that run in parallel have semaphores of their own.
+        others = re.compile(rf"sem\.{SEMAPHORES}(?!{os.getpid()}-)")
+        return cls(
+            children, descriptors, {n for n in os.listdir("/dev/shm") if not others.match(n)}
+        )
 
     def beyond(self, before):
         pairs = zip(self._fields, self, before, strict=True)

@@ -1,6 +1,5 @@
 """From figures to a verdict and one suggestion, as plain data."""
 
-import concurrent
 import heapq
 import os
 import threading
@@ -13,13 +12,13 @@ from dataloader.bottleneck.recorder import LoaderRecord, Times
 from dataloader.distributed import cpus_per_rank
 from dataloader.stats import Stats
 
-_THREADING = threading.__file__, os.path.dirname(concurrent.__file__)  # waiting for other threads
 _OUR_CODE = (
     *(os.path.dirname(p.__file__ or "") + os.sep for p in (dataloader, shm)),
     "<frozen ",
-    *_THREADING,
+    threading.__file__,
 )
 _TORCH_LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
+_WORTH_WORKERS = 0.05  # seconds of work in an epoch
 _HARDLY = 0.2  # a loop that waits for less of its time is not held up by the loader
 
 
@@ -30,9 +29,11 @@ def analyse(records: list[LoaderRecord], script: Times) -> dict[str, Any]:
         if file.endswith(_TORCH_LOADER)
         and name in ("_BaseDataLoaderIter.__next__", "DataLoader.__iter__")
     ]
-    # Importing is no part of the training step.
+    # Importing and the standard library's plumbing are no part of the training step.
     own = {
-        function: s for function, s in script.own.items() if function[2] != "<module>" or s > 0.5
+        (file, line, name): seconds
+        for (file, line, name), seconds in script.own.items()
+        if (name != "<module>" or seconds > 0.5) and not _is_standard(file)
     }
     return {
         "loaders": [_analyse_loader(record) for record in records if record.counters.batches],
@@ -41,8 +42,14 @@ def analyse(records: list[LoaderRecord], script: Times) -> dict[str, Any]:
     }
 
 
+def _is_standard(file: str) -> bool:
+    return file.startswith(os.path.dirname(os.__file__)) and "-packages" not in file
+
+
 def _hottest(times: dict[Function, float], count: int = 10) -> list[dict[str, Any]]:
-    theirs = ((s, f) for f, s in times.items() if not f[0].startswith(_OUR_CODE))
+    theirs = (
+        (s, f) for f, s in times.items() if not f[0].startswith(_OUR_CODE) and f[2] != "Random.seed"
+    )
     return [
         {"function": name, "file": file, "line": line, "seconds": seconds}
         for seconds, (file, line, name) in heapq.nlargest(count, theirs)
@@ -56,6 +63,7 @@ def _analyse_loader(record: LoaderRecord) -> dict[str, Any]:
     workers = range(record.workers)
     return {
         "dataset": record.dataset,
+        "place": record.place,
         "num_workers": record.workers,
         "batch_size": record.batch_size,
         "verdict": verdict,
@@ -98,6 +106,16 @@ def _suggest(verdict: str, record: LoaderRecord, stats: Stats, hottest: list[Any
         if verdict == "the dataset" and not record.stream and threads > record.threads:
             return f"threads_per_worker={threads}: {reason}"
         return f"num_workers={max(2 * workers, 2)}: {reason}"
+    work = stats.fetch + stats.collate
+    if work / stats.epochs < _WORTH_WORKERS:
+        reason = (
+            f"an epoch is only {work / stats.epochs * 1e3:.0f} ms of work, too little to share."
+        )
+        return f"{'num_workers=0' if workers else 'nothing'}: {reason}"
+    if workers and work < 0.7 * stats.elapsed * min(workers, cpus):
+        if stats.epochs > 1 and not record.persistent:
+            return "persistent_workers=True: the workers spend much of each epoch starting."
+        return "more batches in an epoch, or more shards in a stream: some workers stand idle."
     if workers < cpus:
         return f"num_workers={cpus}: the work is computing, and this process may use {cpus} CPUs."
     if workers > 2 * cpus:

@@ -1,6 +1,9 @@
 """Collects, in the parent, what each loader and its workers report."""
 
 import heapq
+import inspect
+import os
+import traceback
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -9,6 +12,8 @@ from dataloader.datasets import is_stream
 from dataloader.engine.messages import Result
 from dataloader.options import default_context
 from dataloader.stats import Counters
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 TIMELINE_LIMIT = 100_000
 """Batches of each loader that a trace shows."""
@@ -46,6 +51,10 @@ class LoaderRecord:
         self.workers, self.threads = int(loader.num_workers), loader.threads_per_worker
         self.batch_size, self.persistent = loader.batch_size, loader.persistent_workers
         self.start_method = (loader.multiprocessing_context or default_context()).get_start_method()
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        caller = next(f for f in frames if not f.f_code.co_filename.startswith(_PACKAGE))
+        self.place = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+        """Where it is first iterated."""
         self.times = Times()
         self.slowest: list[tuple[float, str]] = []
         self.busy_by_worker: defaultdict[int, float] = defaultdict(float)

@@ -40,8 +40,8 @@ def _describe(number: int, loader: dict[str, Any]) -> list[str]:
         f"{name} {stats[name]:.2f} s" for name in ("fetch", "collate", "transfer", "starting")
     )
     lines = [
-        f"Loader {number}: {loader['dataset']}, batch_size={loader['batch_size']}, "
-        f"num_workers={loader['num_workers']}",
+        f"Loader {number}: {loader['dataset']} at {loader['place']}, "
+        f"batch_size={loader['batch_size']}, num_workers={loader['num_workers']}",
         f"  Verdict:  {_verdict(loader)}",
         f"  Try:      {loader['suggestion']}",
         f"  Loaded:   {stats['batches']:,} batches in {stats['epochs']} epochs and "

@@ -26,6 +26,9 @@ class Pack(Step):
         )
         self._counting = np.arange(length + 1)
 
+    def outline(self) -> str:
+        return f"{super().outline()} in rows of {self.length}"
+
     def produce(self, run: Run) -> Pairs:
         # After a row, at most one sequence is left over. The counter is how much of it went.
         state = refill(run.state(0), self.source, run.recalled_input())
@@ -38,7 +41,7 @@ class Pack(Step):
         ):
             tokens = np.asarray(item)
             if tokens.ndim != 1 or (tokens.size > length and not split):
-                raise self._refusal(tokens)
+                raise self._refusal(item, tokens)
             while left := tokens.size - start:
                 if split or left <= room:
                     stop = start + min(left, room)
@@ -57,10 +60,12 @@ class Pack(Step):
         if pieces:
             yield tuple(places), self._row(pieces)
 
-    def _refusal(self, tokens: NDArray[Any]) -> ValueError:
+    def _refusal(self, item: object, tokens: NDArray[Any]) -> ValueError:
         if tokens.ndim != 1:
+            found = f"an array of shape {tokens.shape}" if tokens.ndim else type(item).__name__
             return ValueError(
-                f"pack takes flat sequences of tokens, not one of shape {tokens.shape}"
+                f"pack takes flat sequences of tokens, not {found}. "
+                "Tokenise the item, or pick its field, in a map before it."
             )
         return ValueError(
             f"pack({self.length}) met a sequence of {tokens.size} tokens. "

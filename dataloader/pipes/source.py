@@ -6,7 +6,7 @@ from typing import Any
 from dataloader.engine.epoch_sync import call_set_epoch
 from dataloader.pipes.run import Address, Pairs, Run
 from dataloader.pipes.step import Step, check_found
-from dataloader.replay import Trail
+from dataloader.replay import Trail, sequence_digest
 
 
 class _Uses:
@@ -19,6 +19,10 @@ class Source(Step):
     def __init__(self, iterable: Iterable[Any], *, splits_itself: bool | None = None) -> None:
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"a pipe starts from an iterable, not {type(iterable).__name__}")
+        if isinstance(iterable, str | bytes):
+            raise TypeError(
+                f"a pipe would read {iterable[:40]!r} letter by letter: put it in a list"
+            )
         if isinstance(iterable, set | frozenset):
             raise TypeError("a set has another order in each process: start from sorted(items)")
         self.iterable, self.splits_itself = iterable, splits_itself
@@ -31,7 +35,7 @@ class Source(Step):
         call_set_epoch(self.iterable, epoch, set())
 
     def outline(self) -> str:
-        return f"{len(self.iterable)} items" if isinstance(self.iterable, Sequence) else "source"
+        return sequence_digest(self.iterable) if isinstance(self.iterable, Sequence) else "source"
 
     def snapshot(self) -> dict[str, Any]:
         return {}

@@ -186,7 +186,10 @@ class _Walk:
         self._visits += 1
         if self._visits > _PATIENCE or (kind.container and kind.container.__len__(obj) > _WIDE):
             if not self._shallow:
-                self._add((f"{path}[~{n}]", o) for n, o in enumerate(self._search_in_bulk(obj)))
+                self._add(
+                    (f"{path}[~{n}]", o)
+                    for n, o in enumerate(self._search_in_bulk([obj], self._found.seen))
+                )
             return
         named = inspection.attributes(obj, kind.fields)
         if not is_plain_code(kind.name):
@@ -240,35 +243,45 @@ class _Walk:
             if not foreign or issubclass(type(value), self._generators):
                 self._add([(prefix + name, value)], prefix, deeper=True)
 
-    def _search_in_bulk(self, root: Any) -> Iterator[Any]:
-        """The objects below `root` that need a visit, found a level at a time by C loops."""
-        seen, level = self._found.seen, [root]
-        while level:
-            level = gc.get_referents(*level)
-            if len(level) > _HUGE and not issubclass(type(level[0]), self._generators):
-                level = list(filter(gc.is_tracked, level))  # drops strings and tuples of them
+    def _search_in_bulk(self, level: list[Any], seen: dict[int, Any]) -> Iterator[Any]:
+        """The objects below `level` that need a visit, found a level at a time by C loops."""
+        while level := gc.get_referents(*level):
+            if len(level) > _HUGE and self._is_barren(level):
+                return
             classes = list(map(type, level))
-            kinds = [
-                self._kind(cls)
-                for cls in dict(zip(map(id, classes), classes, strict=True)).values()
-            ]
+            kinds = list(
+                map(self._kind, dict(zip(map(id, classes), classes, strict=True)).values())
+            )
             wanted = {id(kind.cls) for kind in kinds if kind.role not in (_Role.END, _Role.ARRAY)}
             plain = {id(k.cls) for k in kinds if k.role is _Role.HOLDER and not k.has_epoch}
-            level = _of_types(level, wanted)
+            level = list(_of_types(level, wanted))
             fresh = dict(zip(map(id, level), level, strict=True))
             for known in fresh.keys() & seen.keys():
                 del fresh[known]
             yield from _of_types(list(fresh.values()), wanted - plain)
-            level = _of_types(list(fresh.values()), plain)
+            level = list(_of_types(list(fresh.values()), plain))
             seen.update(zip(map(id, level), level, strict=True))
 
+    def _is_barren(self, level: list[Any]) -> bool:
+        """Millions of annotations would take seconds, so runs of probes speak for them."""
+        starts = range(0, len(level), len(level) // 100)
+        probes = [one for start in starts for one in level[start : start + 20]]
+        found = self._search_in_bulk([probes], self._found.seen.copy())
+        return all(self._kind(type(one)).role is _Role.CLASS for one in found)
 
-def _of_types(objects: list[Any], type_ids: set[int]) -> list[Any]:
-    if not type_ids:
-        return []
-    return list(
-        itertools.compress(objects, map(type_ids.__contains__, map(id, map(type, objects))))
-    )
+
+def _of_types(objects: list[Any], type_ids: set[int]) -> Iterator[Any]:
+    return itertools.compress(objects, map(type_ids.__contains__, map(id, map(type, objects))))
+
+
+def _on_the_heap(type_ids: set[int]) -> list[Any]:
+    """Fetches, filters and drops the collector's objects in one C loop, so no other thread runs.
+
+    A thread that is building a tuple fails if someone else holds that tuple meanwhile.
+    """
+    heap: list[Any] = []
+    fetch, drop = map(heap.extend, map(gc.get_objects, [None])), map(list.clear, [heap])
+    return list(itertools.chain(filter(None, fetch), _of_types(heap, type_ids), filter(None, drop)))
 
 
 def _label(key: object, position: int) -> str:
@@ -283,11 +296,12 @@ def _module_name(scope: dict[str, Any]) -> str:
 def scan_heap() -> list[Any]:
     """Every generator that the collector or a module knows of, except libraries' own."""
     scopes = [vars(m) for m in list(sys.modules.values()) if type(m) is types.ModuleType]
-    objects = gc.get_objects() + gc.get_referents(*scopes)
     kinds = [kind for kind in generator_types() if kind is not np.random.BitGenerator]
     for kind in kinds:
         kinds.extend(type.__subclasses__(kind))
-    found = {id(generator): generator for generator in _of_types(objects, set(map(id, kinds)))}
+    type_ids = set(map(id, kinds))
+    generators = *_on_the_heap(type_ids), *_of_types(gc.get_referents(*scopes), type_ids)
+    found = {id(generator): generator for generator in generators}
     # A library's own are its globals, or attributes of them.
     level = [scope for scope in scopes if keeps_own_generators(_module_name(scope))]
     for generator in gc.get_referents(*level):

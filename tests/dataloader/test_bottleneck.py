@@ -33,6 +33,8 @@ def test_any_worker_count_and_start_method_gives_a_report(tmp_path, start_method
     done, report = profile(tmp_path, script, "--num-workers", workers, "--json", start_method)
     assert done.stdout.startswith("20\n") and f"num_workers={workers}" in done.stdout
     assert report["loaders"][0]["stats"]["batches"] == 20 and done.stdout.count("\n") < 25
+    assert report["loaders"][0]["place"] == "script.py:9"
+    assert workers or report["loaders"][0]["suggestion"].startswith("nothing")
     events = json.loads((tmp_path / "trace").read_text())["traceEvents"]
     assert len({event["pid"] for event in events if event["ph"] == "X"}) == workers + 1
 

@@ -70,6 +70,8 @@ def test_getitems_is_reached_through_wrappers():
 def test_combinators_check_their_parts():
     with pytest.raises(ValueError, match=r"differ in length: \{'a': 1, 'b': 2\}"):
         dl.StackDataset(a=[0], b=[0, 1])
+    with pytest.raises(TypeError, match="flatnonzero"):
+        dl.Subset([0], np.ones(1, bool))
     with pytest.raises(ValueError, match="not both"):
         dl.StackDataset([0], b=[0])
     with pytest.raises(TypeError, match="ChainDataset"):

@@ -195,6 +195,10 @@ def die_while_sending():
     Channel.send = send_half
 
 
+def restarts_in(warned):
+    return sum(one.category is dl.WorkerRestartWarning for one in warned)
+
+
 def note_start(log, worker):
     with log.open("a") as file:
         print(worker, file=file)
@@ -207,7 +211,7 @@ def test_a_dead_worker_is_replaced_and_nothing_is_lost(start_method, death, tmp_
     loader = make(Faulty(death, tmp_path / "once"), start_method, **options)
     with pytest.warns(dl.WorkerRestartWarning, match="worker 0") as caught:
         assert flat(loader) == list(range(12))
-    assert len(caught) == loader.stats().restarts == 1
+    assert restarts_in(caught) == loader.stats().restarts == 1
     assert sorted(log.read_text().split()) == ["0", "0", "1"]
 
 
@@ -291,7 +295,7 @@ def test_workers_that_keep_dying_raise(start_method, max_restarts):
         warnings.simplefilter("always")
         with pytest.raises(dl.WorkerError, match=r"SIGKILL while reading sample 5.*out of memory"):
             list(loader)
-    assert len(caught) == max_restarts
+    assert restarts_in(caught) == max_restarts
 
 
 def test_a_streams_death_raises(start_method):

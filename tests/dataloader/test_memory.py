@@ -209,6 +209,12 @@ def test_classes_of_the_main_script_work_under_spawn(tmp_path, as_file):
     assert run_python(*([path] if as_file else ["-c", path.read_text()])).stdout == "[10, 20]\n"
 
 
+def test_a_crowd_of_tensors_moves_too():
+    records = [{"id": n, "x": shm.tensor(n)} for n in range(51_000)]
+    assert next(iter(dl.DataLoader(records, 2, num_workers=1)))["x"].tolist() == [0, 1]
+    assert all(record["x"].is_shared() for record in records)
+
+
 def test_workers_cannot_write_to_a_batch_or_an_export_that_is_their_dataset():
     (batch,) = dl.DataLoader(np.zeros((4, 10_000)), 4, num_workers=1)
     tensor = shm.zeros(4, 10)

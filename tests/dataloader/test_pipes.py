@@ -278,6 +278,8 @@ def test_pack_rows():
     ]
     with pytest.raises(ValueError, match=r'sequence of 3 tokens.*overflow="split"'):
         list(IterableWrapper([[1, 2, 3]]).pack(2))
+    with pytest.raises(ValueError, match=r"not str\. Tokenise"):
+        list(IterableWrapper(["text"]).pack(2))
 
 
 def test_bucket_keeps_its_budget_and_mix_its_weights():
@@ -355,6 +357,8 @@ def test_sources_that_differ_between_workers_are_caught():
         load(Unseeded())
     with pytest.raises(TypeError, match="sorted"):
         IterableWrapper({"a", "b"})
+    with pytest.raises(TypeError, match="letter by letter"):
+        IterableWrapper("shards")
 
 
 def test_joined_pipes_stay_sharded_and_aligned():
@@ -367,7 +371,9 @@ def test_joined_pipes_stay_sharded_and_aligned():
         load(one.zip(IterableWrapper(SplitsItself())))
 
 
-@pytest.mark.parametrize("other", [IterableWrapper(range(8)), IterableWrapper(range(9)).map(abs)])
+@pytest.mark.parametrize(
+    "other", [*map(IterableWrapper, (range(8), range(9)[::-1])), IterableWrapper(range(9)).map(abs)]
+)
 def test_another_pipes_state_is_refused(other):
     loader = dl.DataLoader(IterableWrapper(range(9)))
     next(iter(loader))

@@ -281,6 +281,7 @@ def test_rank_0s_state_serves_another_ranks_pipe(monkeypatch):
         ({"dataset": range(13)}, {}, "dataset length 12, but this loader has 13"),
         ({"batch_size": 3}, {}, "mid-epoch with batch_size 2, but this loader has 3"),
         ({"shuffle": True}, {}, "sampler 'SequentialSampler'"),
+        ({"dataset": dl.Subset(range(20), range(12))}, {}, "subset None.*random_split"),
         ({"dataset": Noise()}, {}, "stream False"),
         ({}, {"version": 99}, "version 99"),
         ({}, {"position": {}}, "damaged: 'epoch' is missing"),

@@ -3,6 +3,8 @@ import gc
 import logging
 import random
 import tempfile
+import threading
+import time
 import weakref
 
 import numpy as np
@@ -179,7 +181,20 @@ def test_a_generator_that_only_the_heap_scan_finds(tmp_path, method):
     assert run_python(write_script(tmp_path, script)).stdout == "6\n"
 
 
-def test_thousands_of_generators_and_one_deep_in_a_crowd():
+def test_the_heap_scan_does_not_disturb_a_thread_that_builds_a_tuple():
+    def build():
+        while not done.is_set():
+            tuple(time.sleep(0) for _ in range(50))
+
+    done, builder = threading.Event(), threading.Thread(target=build)
+    builder.start()
+    try:
+        assert all(flat(dl.DataLoader([1], seed=0)) == [1] for _ in range(5)) and builder.is_alive()
+    finally:
+        done.set(), builder.join()
+
+
+def test_thousands_of_generators():
     dataset = Noisy(*(np.random.default_rng(n) for n in range(2000)))
     values = epochs(dataset, seed=0, num_workers=2)
     assert len(np.unique(values)) == values.size

@@ -11,19 +11,11 @@ import dataloader.torch
 from dataloader.pipes import IterableWrapper
 from tests.helpers import assert_same
 from tests.integration.launching import joined
+from tests.integration.loaders import LOADERS, WORKERS, any_loader, any_workers
 from tests.resuming import check_resuming, through_json
 
 SIZE = 160
 ALL = list(range(SIZE))
-LOADERS = {"plain": dataloader.DataLoader, "torch": dataloader.torch.DataLoader}
-WORKERS = {
-    "inline": {},
-    "seeded inline": {"seed": 1},
-    "workers": {"num_workers": 2},
-    "persistent": {"num_workers": 2, "persistent_workers": True},
-}
-any_loader = pytest.mark.parametrize("kind", LOADERS.values(), ids=LOADERS)
-any_workers = pytest.mark.parametrize("options", WORKERS.values(), ids=WORKERS)
 each_way_to_resume = pytest.mark.parametrize(
     ("kind", "options"),
     [

@@ -9,6 +9,7 @@ import dataloader
 import dataloader.torch
 from dataloader.pipes import IterableWrapper
 from tests.helpers import flat
+from tests.integration.loaders import WORKERS, any_loader, any_workers
 from tests.resuming import check_resuming, through_json
 
 # It leaves each shard's file to the garbage collector, under torch's loader too.
@@ -16,15 +17,6 @@ pytestmark = pytest.mark.filterwarnings(r"ignore:unclosed file .*\.tar':Resource
 
 SIZE = 48
 ALL = list(range(SIZE))
-LOADERS = {"plain": dataloader.DataLoader, "torch": dataloader.torch.DataLoader}
-WORKERS = {
-    "inline": {},
-    "seeded inline": {"seed": 1},
-    "workers": {"num_workers": 2},
-    "persistent": {"num_workers": 2, "persistent_workers": True},
-}
-any_loader = pytest.mark.parametrize("kind", LOADERS.values(), ids=LOADERS)
-any_workers = pytest.mark.parametrize("options", WORKERS.values(), ids=WORKERS)
 CUTS = {"epochs": 2, "first_cut": 3, "every": 4}  # in both epochs, and between them
 
 

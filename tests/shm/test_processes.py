@@ -66,7 +66,6 @@ def test_100_000_tiny_tensors_need_few_descriptors_and_mappings(tmp_path, export
     assert int(run_python(write_script(tmp_path, script)).stdout) < 1000
 
 
-@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 def test_a_child_that_is_forked_during_another_threads_move_can_move_too():
     def export_until_stopped():
         while not stop.is_set():
