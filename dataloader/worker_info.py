@@ -11,13 +11,11 @@ class WorkerInfo:
         self, id: int, num_workers: int, seed: int, dataset: Any, on_use: Callable[[], None]
     ) -> None:
         self._id, self._on_use = id, on_use
-        self.id_reads = 0
         self.num_workers, self.seed, self.dataset = num_workers, seed, dataset
 
     @property
     def id(self) -> int:
         """From 0 to `num_workers - 1`."""
-        self.id_reads += 1
         self._on_use()  # a stream that asks for this splits itself
         return self._id
 

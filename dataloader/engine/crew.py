@@ -66,9 +66,6 @@ class Crew:
     def __reduce__(self) -> tuple[Any, ...]:
         return Crew, ()
 
-    def has_workers(self) -> bool:
-        return self._kept is not None and self._kept.pid == os.getpid()
-
     def hire(
         self, job: Job, make_executor: MakeExecutor, persistent: bool, user: User | None
     ) -> Team:

@@ -73,8 +73,8 @@ class RayExecutor:
     shares_memory = False
 
     def __init__(self, job: Job, placement: Placement) -> None:
-        self._placement = placement
-        self._shipment = ray.put(_ship(job))
+        self._job, self._placement = job, placement
+        self._shipment: Any = None
         self._class = ray.remote(enable_task_events=False)(_Actor)
         self._remotes: dict[int, _Remote] = {}
         self._lost: set[int] = set()
@@ -82,7 +82,10 @@ class RayExecutor:
         finalize(self, _stop, self._remotes, os.getpid())
 
     def begin(self, worker: int, epoch: Epoch) -> None:
+        if epoch.updates:  # a replacement must get the dataset as it is now
+            self._shipment = None
         if worker not in self._remotes:
+            self._shipment = self._shipment or ray.put(_ship(self._job))
             options = self._placement.actor_options(replacing=worker in self._lost)
             actor = self._class.options(**options).remote()
             self._remotes[worker] = _Remote(actor, actor.__ray_ready__.remote())

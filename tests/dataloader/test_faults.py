@@ -248,6 +248,25 @@ def test_kills_right_after_launch_while_idle_and_while_shutting_down(start_metho
     assert is_gone(dying) and is_gone(frozen)
 
 
+class Rolling(Faulty):
+    def set_epoch(self, epoch):
+        self.table[:] = epoch
+
+    def __getitem__(self, index):
+        return self.table[super().__getitem__(index)]
+
+
+def test_a_replacement_gets_the_dataset_of_the_current_epoch(start_method, tmp_path):
+    dataset = Rolling(kill, tmp_path / "once")
+    dataset.table = np.zeros(10_000)
+    dataset.marker.touch()
+    with make(dataset, start_method, num_workers=1, persistent_workers=True) as loader:
+        assert set(flat(loader)) == {0}
+        dataset.marker.unlink(), loader.set_epoch(1)
+        with pytest.warns(dl.WorkerRestartWarning):
+            assert set(flat(loader)) == {1}
+
+
 def test_a_worker_that_ignores_sigterm_is_killed():
     def stubborn(_):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

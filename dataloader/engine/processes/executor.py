@@ -33,6 +33,8 @@ class ProcessExecutor:
         finalize(self, self._stop)
 
     def begin(self, worker: int, epoch: Epoch) -> None:
+        if epoch.updates:
+            self._launcher.forget_copies()
         if worker not in self._handles:
             self._launcher.start(worker, self._handles)
             handle = self._handles[worker]

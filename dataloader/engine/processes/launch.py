@@ -36,8 +36,11 @@ class Launcher:
         self.method: str = context.get_start_method()
         with explain_shortage():
             Storage.share_with_workers(found.storages)
-        torch = torch_support()
-        self._parcel = Parcel(found.storages, torch.DATASET_REDUCERS if torch else {})
+        self._parcel: Parcel | None = None
+
+    def forget_copies(self) -> None:
+        """The dataset's arrays may have changed, so a worker that starts later needs new ones."""
+        self._parcel = None
 
     def start(self, number: int, handles: dict[int, Handle]) -> None:
         """Start a worker and enter it in `handles`, as one step that Ctrl-C cannot split."""
@@ -73,6 +76,8 @@ class Launcher:
             resource_tracker.ensure_running()
             if self.method == "forkserver":
                 forkserver.ensure_running()
+            reducers = torch.DATASET_REDUCERS if (torch := torch_support()) else {}
+            self._parcel = self._parcel or Parcel(self._found.storages, reducers)
             return _Shipment(job, self._parcel)
         # A hand-written stream may rely on the offset that its workers share.
         shares_files = job.stream and not isinstance(job.dataset, ManagedStream)
