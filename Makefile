@@ -19,7 +19,7 @@ docs: .venvs/docs/ready
 	.venvs/docs/bin/mkdocs build --strict
 
 integration: .venvs/integration/ready
-	tools/loopback-only .venvs/integration/bin/python -m pytest tests/integration $(ARGS)
+	tools/loopback-only .venvs/integration/bin/python -m pytest --timeout 300 tests/integration $(ARGS)
 
 compatibility:
 	tools/check-installs $(PYTHON)
