@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 from multiprocessing import forkserver, resource_sharer
 
 import pytest
@@ -27,6 +28,12 @@ def multiprocessing_helpers():
     multiprocessing.set_forkserver_preload(["dataloader", "pytest", "hypothesis"])
     forkserver.ensure_running()
     multiprocessing.Value("i")  # opens the heap of shared values
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background jobs ignore SIGINT, and the tests' programs would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
