@@ -99,6 +99,12 @@ def _suggest(verdict: str, record: LoaderRecord, stats: Stats, hottest: list[Any
         return "num_workers=0: this run is too short to pay for starting them."
     if verdict == "transfer":
         return "send fewer, larger arrays: raise batch_size, and return arrays instead of objects."
+    work = stats.fetch + stats.collate
+    if work / stats.epochs < _WORTH_WORKERS:
+        reason = (
+            f"an epoch is only {work / stats.epochs * 1e3:.0f} ms of work, too little to share."
+        )
+        return f"{'num_workers=0' if workers else 'nothing'}: {reason}"
     waiting = record.blocked / record.busy if record.busy else 0
     if waiting > 0.5:
         reason = f"the work is {waiting:.0%} waiting, not computing."
@@ -106,12 +112,6 @@ def _suggest(verdict: str, record: LoaderRecord, stats: Stats, hottest: list[Any
         if verdict == "the dataset" and not record.stream and threads > record.threads:
             return f"threads_per_worker={threads}: {reason}"
         return f"num_workers={max(2 * workers, 2)}: {reason}"
-    work = stats.fetch + stats.collate
-    if work / stats.epochs < _WORTH_WORKERS:
-        reason = (
-            f"an epoch is only {work / stats.epochs * 1e3:.0f} ms of work, too little to share."
-        )
-        return f"{'num_workers=0' if workers else 'nothing'}: {reason}"
     if workers and work < 0.7 * stats.elapsed * min(workers, cpus):
         if stats.epochs > 1 and not record.persistent:
             return "persistent_workers=True: the workers spend much of each epoch starting."

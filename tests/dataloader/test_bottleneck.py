@@ -5,6 +5,10 @@ import sys
 
 import pytest
 
+from dataloader import DataLoader
+from dataloader.bottleneck.analysis import analyse
+from dataloader.bottleneck.recorder import LoaderRecord, Times
+from dataloader.stats import Counters
 from tests.helpers import environment, run_python, write_script
 
 COMMAND = "-m", "dataloader.bottleneck"
@@ -34,9 +38,16 @@ def test_any_worker_count_and_start_method_gives_a_report(tmp_path, start_method
     assert done.stdout.startswith("20\n") and f"num_workers={workers}" in done.stdout
     assert report["loaders"][0]["stats"]["batches"] == 20 and done.stdout.count("\n") < 25
     assert report["loaders"][0]["place"] == "script.py:9"
-    assert workers or report["loaders"][0]["suggestion"].startswith("nothing")
     events = json.loads((tmp_path / "trace").read_text())["traceEvents"]
     assert len({event["pid"] for event in events if event["ph"] == "X"}) == workers + 1
+
+
+def test_trivial_work_gets_no_more_workers_or_threads():
+    counters = Counters()
+    record = LoaderRecord(DataLoader(range(9), 3), counters)
+    vars(counters).update(epochs=1, batches=3, elapsed=0.002, waited=0.002, fetch=0.001)
+    record.busy = record.blocked = 0.001
+    assert analyse([record], Times())["loaders"][0]["suggestion"].startswith("nothing")
 
 
 PLANTED = """
