@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dataloader.errors import CheckpointError
 from dataloader.progress import IndexProgress, Progress, StreamProgress, count, expect, maybe_count
 
-VERSION = 1
+VERSION = 2
 
 
 class Layout(NamedTuple):
@@ -77,21 +77,35 @@ class History:
         }
 
 
-def load(state: Any, layout: Layout) -> tuple[History, dict[str, str]]:
+def load(
+    state: Any, layout: Layout, released_layout: Callable[[], Layout]
+) -> tuple[History, dict[str, str]]:
     """Check a saved state against `layout`. Returns it as a history and generators' origins."""
     if not isinstance(state, dict) or "version" not in state:
         raise CheckpointError("this is not the state of a dataloader.DataLoader: it has no version")
-    if state["version"] != VERSION:
+    if state["version"] not in (1, VERSION):
         raise CheckpointError(
-            f"the state has version {state['version']!r}, and this release reads version {VERSION}"
+            f"the state has version {state['version']!r}, and this release reads 1 to {VERSION}"
         )
     try:
+        if state["version"] == 1:
+            state = _from_version_1(state, layout, released_layout())
         return _load(state, layout)
     except CheckpointError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else error
         raise CheckpointError(f"the state is damaged: {detail}") from error
+
+
+def _from_version_1(state: dict[str, Any], layout: Layout, released: Layout) -> dict[str, Any]:
+    """`released` is `layout` with the checksums of version 1."""
+    saved, position = dict(state["layout"]), state["position"]
+    for name in ("pipe", "subset"):
+        if saved[name] == getattr(released, name):
+            saved[name] = getattr(layout, name)
+    added = {"released": True, "reseeded": None, "keeps_state": False, "fresh_workers": None}
+    return state | {"layout": saved, "position": position and position | added}
 
 
 def _load(state: dict[str, Any], layout: Layout) -> tuple[History, dict[str, str]]:

@@ -46,3 +46,10 @@ class WorkerRestartWarning(RuntimeWarning):
 
 class CheckpointError(ValueError):
     """A saved state does not fit this loader."""
+
+
+def not_split_error() -> RuntimeError:
+    return RuntimeError(
+        "a source of the pipe names get_worker_info, so it was taken to split itself, but it gives "
+        "every worker all its items. Set its splits_itself to False to have the loader split it."
+    )

@@ -13,7 +13,7 @@ from dataloader.engine.messages import Job, Task
 from dataloader.engine.threads import Threads
 from dataloader.errors import add_note
 from dataloader.gather import Gatherer, read_in_bulk, reads_in_bulk
-from dataloader.seeding import sample
+from dataloader.seeding import native, sample
 
 Cell = MutableSequence[int] | memoryview
 _RETRY_EVERY = 64  # batches, after a fast path has proved not to apply
@@ -111,6 +111,8 @@ class Fetcher:
             sample.current.set(sample.Scope(outer.key, cell, outer.first))
             for pair in rest:
                 offset = self._cell[0] = pair[0]
+                if self._job.num_workers:
+                    native.seed_this_thread(outer.key, outer.first + offset)
                 try:
                     self._read([pair], cell, found[offset])
                 except BaseException as error:

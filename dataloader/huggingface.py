@@ -1,4 +1,4 @@
-"""Three ways in which the state of a Hugging Face stream would lose samples."""
+"""The ways in which a Hugging Face stream would lose or repeat samples."""
 
 from typing import Any
 
@@ -23,3 +23,9 @@ def forget_state(stream: Any) -> None:
     """It applies a loaded state again in every later epoch."""
     if getattr(stream, "_starting_state_dict", None):
         stream.load_state_dict(None)
+
+
+def is_whole_on_each_rank(found: Survey) -> bool:
+    """Whether there is one that `split_dataset_by_node` has not been applied to."""
+    streams = (s for s in found.epoch_parts.values() if hasattr(s, "_starting_state_dict"))
+    return any(stream._distributed is None for stream in streams)

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from dataloader import checkpoint, options, stats
+from dataloader import checkpoint, options, released, stats
 from dataloader.bridge import require_torch, torch_support
 from dataloader.datasets import is_stream
 from dataloader.distributed import find_ranks
@@ -17,13 +17,15 @@ from dataloader.engine.epoch_sync import call_set_epoch
 from dataloader.engine.messages import Backend, Epoch, Job
 from dataloader.engine.plan import Plan
 from dataloader.engine.processes.executor import ProcessExecutor
+from dataloader.engine.vetting import Findings
 from dataloader.gather import is_subset
+from dataloader.inspection.trail import describe_sequence
 from dataloader.iterator import Batches
 from dataloader.options import Extras, Options
 from dataloader.progress import IndexProgress, Progress, StreamProgress
-from dataloader.replay import sequence_digest
 from dataloader.seeding.catalog import Catalog
 from dataloader.seeding.generators import draw_seed, to_text
+from dataloader.seeding.search import survey
 from dataloader.seeding.seeds import derive, epoch_step
 from dataloader.streams import ManagedStream
 
@@ -36,6 +38,7 @@ class Planner:
         self.history = checkpoint.History(None if extras.seed is None else int(extras.seed))
         self.counters = stats.Counters()
         self._catalog, self._crew = Catalog(), Crew()
+        self._findings = Findings()
         self._said: set[str] = set()
         self._announce: int | None = None
         backend = extras.backend
@@ -67,10 +70,12 @@ class Planner:
         return self.history.save(layout, self._catalog.origins, lambda: _length_of(loader))
 
     def load(self, loader: Options, state: dict[str, Any]) -> None:
-        history, origins = checkpoint.load(state, layout_of(loader))
+        history, origins = checkpoint.load(
+            state, layout_of(loader), lambda: layout_of(loader, released.describe_sequence)
+        )
         self._crew.close()
         self.history = history
-        self._catalog.load(origins)
+        self._catalog.load(origins, survey({"dataset": loader.dataset}, shallow=True))
         if isinstance(latest := history.latest, IndexProgress) and latest.finished:
             sources.wind_through(loader, self.epoch_generator(loader), latest)
         if history.chosen is not None:
@@ -125,6 +130,7 @@ class Planner:
             rank=layout.rank,
             world_size=layout.world_size,
             shuffle=loader.shuffle,
+            released=progress.released,
             torch_ranks=((torch := torch_support()) and torch.ranks()) or (0, 1),
         )
 
@@ -146,6 +152,8 @@ class Planner:
         return self._start(loader, progress)
 
     def _start(self, loader: Options, progress: Progress) -> Pass:
+        if progress.batches:
+            self._catalog.keep_origins()
         self.history.begin(progress, layout_of(loader))
         self.ensure_seed(loader)
         source, epoch = self.open(loader, progress)
@@ -158,12 +166,12 @@ class Planner:
             progress=progress,
             on_delivery=functools.partial(setattr, self.history, "latest"),
             crew=self._crew,
+            findings=self._findings,
             make_executor=self._executor_maker(loader),
             make_stage=self._stage_maker(loader),
             counters=self.counters,
             said=self._said,
             announce=announce,
-            persistent=loader.persistent_workers and loader.num_workers > 0,
             prefetch_factor=int(depth or 2),
             adaptive=depth is None or isinstance(depth, options.Chosen),
             in_order=loader.in_order,
@@ -183,6 +191,7 @@ class Planner:
             batch_size=loader.batch_size,
             drop_last=loader.drop_last,
             num_workers=int(workers),
+            persistent=loader.persistent_workers and workers > 0,
             threads=self.extras.threads_per_worker,
             skip_errors=options.resolve_skip_errors(self.extras.skip_errors),
             seeded=workers > 0
@@ -207,7 +216,9 @@ class Planner:
         )
 
 
-def layout_of(loader: Options) -> checkpoint.Layout:
+def layout_of(
+    loader: Options, describe: Callable[[Any], str] = describe_sequence
+) -> checkpoint.Layout:
     rank, world_size = find_ranks() or (0, 1)
     dataset = loader.dataset
     if is_stream(dataset):
@@ -215,7 +226,7 @@ def layout_of(loader: Options) -> checkpoint.Layout:
         layout = checkpoint.Layout(True, size, bool(loader.drop_last), rank, world_size, workers)
         managed = isinstance(dataset, ManagedStream)
         return layout._replace(
-            pipe=f"{dataset.outline()}, shuffle={loader.shuffle}" if managed else None
+            pipe=f"{dataset.outline(describe)}, shuffle={loader.shuffle}" if managed else None
         )
     sampler, size, drop_last = sources.unbatch(loader)
     if share := sources.share_of(sampler):
@@ -223,7 +234,7 @@ def layout_of(loader: Options) -> checkpoint.Layout:
     layout = checkpoint.Layout(False, size, drop_last, rank, world_size)
     return layout._replace(
         length=_length_of(dataset),
-        subset=sequence_digest(dataset.indices) if is_subset(dataset) else None,
+        subset=describe(dataset.indices) if is_subset(dataset) else None,
         sampler=type(sampler).__name__,
         distributed=bool(share),
     )

@@ -23,18 +23,24 @@ class Progress:
         self.finished = False
         self.own = True
         """False if it was saved by another rank."""
+        self.released = False
+        """Whether a state of version 1 began it."""
+        self.reseeded: list[str] | None = None
+        """The held generators of a stream that are re-seeded, once that is decided."""
+        self.keeps_state = False
+        """Whether reading was seen to change an indexed dataset."""
 
     def commit(self, result: Result) -> None:
         raise NotImplementedError
 
     def save(self) -> dict[str, Any]:
-        names = "epoch", "seed", "shared_seed", "batches", "finished"
+        names = "epoch", "seed", "shared_seed", "batches", "finished", "released"
         return {name: getattr(self, name) for name in names}
 
     def load(self, saved: dict[str, Any]) -> None:
         self.epoch, self.batches = count(saved["epoch"]), count(saved["batches"])
         self.seed, self.shared_seed = (maybe_count(saved[name]) for name in ("seed", "shared_seed"))
-        self.finished = expect(saved["finished"], bool)
+        self.finished, self.released = (expect(saved[n], bool) for n in ("finished", "released"))
 
 
 class Mark(NamedTuple):
@@ -56,6 +62,8 @@ class IndexProgress(Progress):
         self.mark = Mark()
         self.total: int | None = None
         self.sampler_epoch: int | None = None
+        self.fresh_workers: int | None = None
+        """How many workers there were, if they had read nothing when the epoch began."""
         self.recording: list[Any] = []
         self.tape = Tape({}, {}, None)
         self._marks: dict[int, Mark] = {}
@@ -91,6 +99,8 @@ class IndexProgress(Progress):
             "state": state and pickle.loads(state),
             "sampler_epoch": self.sampler_epoch,
             "skipped": self.skipped,
+            "keeps_state": self.keeps_state,
+            "fresh_workers": self.fresh_workers,
             "tape": self.tape.recording or self.recording,
         }
 
@@ -101,6 +111,8 @@ class IndexProgress(Progress):
         self.mark = Mark(count(saved["samples"]), count(saved["digest"]), _freeze(saved["state"]))
         self.sampler_epoch = maybe_count(saved["sampler_epoch"])
         self.skipped = count(saved["skipped"])
+        self.keeps_state = expect(saved["keeps_state"], bool)
+        self.fresh_workers = maybe_count(saved["fresh_workers"])
         self.recording = [expect(step, dict) for step in saved["tape"]]
 
 
@@ -134,13 +146,16 @@ class StreamProgress(Progress):
         for position, old in zip(self.positions, before.positions, strict=False):
             if "end_tape" in old:
                 position.update(follows=True, end_tape=old["end_tape"], state=old.get("state"))
+            if old.get("keeps_state"):
+                position["keeps_state"] = True
 
     def position_for(self, worker: int) -> dict[str, Any]:
         position = self.positions[worker]
-        if self._live and position.get("follows"):
+        if self._live and (position.get("follows") or "tape" not in position):
             position = {"rest": position.get("rest")}
         if "tape" not in position:  # nothing of it was delivered, but it must agree with the rest
-            for tape in (other["tape"] for other in self.positions if "tape" in other):
+            for other in (other for other in self.positions if "tape" in other):
+                tape, position = other["tape"], position | {"keeps_state": other.get("keeps_state")}
                 shared = [
                     {k: v for k, v in step.items() if not k.startswith("hook:")} for step in tape
                 ]
@@ -155,12 +170,15 @@ class StreamProgress(Progress):
         return super().save() | {
             "batches": self.batches + self.to_discard,
             "turn": self.turn,
+            "reseeded": self.reseeded and list(self.reseeded),
             "workers": workers,
         }
 
     def load(self, saved: dict[str, Any]) -> None:
         super().load(saved)
         self.turn, self._live = count(saved["turn"]), False
+        if (names := saved["reseeded"]) is not None:
+            self.reseeded = [expect(name, str) for name in expect(names, list)]
         self.positions = [_copy(expect(position, dict)) for position in saved["workers"]]
         for position in self.positions:
             count(position.get("batches", 0))

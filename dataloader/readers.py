@@ -4,29 +4,29 @@ import base64
 import contextlib
 import itertools
 import pickle
-from collections.abc import Iterator
 from typing import Any
 
-from dataloader import huggingface
+from dataloader import huggingface, released
 from dataloader.bridge import torch_support
 from dataloader.errors import CheckpointError
 from dataloader.fetch import stock_collator
-from dataloader.replay import Trail, checksums, replay
-from dataloader.seeding.generators import global_handles
+from dataloader.inspection.trail import Mark, Trail
+from dataloader.replay import replay, require_same
+from dataloader.samplers import pull_from
+from dataloader.seeding.opening import Witness
 from dataloader.seeding.search import Survey
-from dataloader.seeding.tape import Swap
-from dataloader.streams import ManagedStream, Setting, is_stateful, own_state
+from dataloader.streams import Cursor, ManagedStream, Setting, is_stateful, own_state
 
 
-def open_reader(setting: Setting, found: Survey, saved: dict[str, Any]) -> "Reader":
+def open_reader(
+    setting: Setting, found: Survey, saved: dict[str, Any], witness: Witness | None = None
+) -> "Reader":
     if isinstance(setting.job.dataset, ManagedStream):
         return _ManagedReader(setting, saved)
-    return _HandWrittenReader(setting, found, saved)
+    return _HandWrittenReader(setting, found, saved, witness)
 
 
 class Reader:
-    _items: Iterator[Any]
-
     def __init__(self, setting: Setting, saved: dict[str, Any]) -> None:
         self._job = setting.job
         self.batches: int = saved.get("batches", 0)
@@ -35,13 +35,19 @@ class Reader:
     def read(self) -> list[Any]:
         """The next batch's samples: none at the end."""
         size = self._job.batch_size or 1
-        samples = [] if self.ended else list(itertools.islice(self._items, size))
+        samples = [] if self.ended else self._take(size)
         if len(samples) < size:
             self.ended = True
             if self._job.drop_last:
                 return []
         self.batches += bool(samples)
         return samples
+
+    def has_given(self, count: int) -> bool:
+        return self.batches * (self._job.batch_size or 1) >= count
+
+    def _take(self, count: int) -> list[Any]:
+        raise NotImplementedError
 
     def position(self) -> dict[str, Any]:
         """What has changed since the last call."""
@@ -55,23 +61,22 @@ class _ManagedReader(Reader):
     def __init__(self, setting: Setting, saved: dict[str, Any]) -> None:
         super().__init__(setting, saved)
         job, rest = setting.job, saved.get("rest") and base64.b64decode(saved["rest"])
-        self._cursor = job.dataset.open_in_loader(setting, saved.get("pipe"), rest)
-        self._items = self._cursor.items
-        self._borrow: Swap | None = None
-        if self._cursor.draws and not job.seeded:  # else the worker has seen to it
-            held = [one.handle for one in job.catalog.to_reseed()]
-            self._borrow = Swap([*global_handles().values(), *held], remember=False)
+        self._cursor: Cursor = job.dataset.open_in_loader(setting, saved.get("pipe"), rest)
 
-    def read(self) -> list[Any]:
-        with self._borrow or contextlib.nullcontext():
-            return super().read()
+    def _take(self, count: int) -> list[Any]:
+        return self._cursor.read(count)
+
+    def close(self) -> None:
+        self._cursor.close()
 
     def position(self) -> dict[str, Any]:
         return super().position() | {"pipe": self._cursor.changes()}
 
 
 class _HandWrittenReader(Reader):
-    def __init__(self, setting: Setting, found: Survey, saved: dict[str, Any]) -> None:
+    def __init__(
+        self, setting: Setting, found: Survey, saved: dict[str, Any], witness: Witness | None
+    ) -> None:
         super().__init__(setting, saved)
         dataset = self._job.dataset
         if torch := torch_support():
@@ -87,16 +92,22 @@ class _HandWrittenReader(Reader):
         owners = dataset, None if items is dataset else items
         asked = any(map(is_stateful, owners)) and not huggingface.omits_a_buffer(found)
         self._owners = owners if asked else ()
-        self._trail, self._marks_sent = Trail(saved.get("trail", ())), 0
-        self._latest: Any = None
-        self._items = items if saved.get("state") else self._trail.follow(items)
+        self._trail = None if self._owners and self._state else Trail()
+        self._released: released.Trail | None = None
+        self._items = witness.follow(pull_from(items)) if witness else pull_from(items)
         if self.batches and not saved.get("state"):
-            self._replay(saved["latest"])
+            self._replay(saved)
 
-    def _replay(self, latest: Any) -> None:
-        count, self.batches = self.batches, 0
+    def _replay(self, saved: dict[str, Any]) -> None:
+        count, self.batches, self._trail = self.batches, 0, Trail()
+        if "mark" not in saved:
+            self._released = released.Trail(saved.get("trail", ()), saved.get("latest"))
         replay(self._skip, count, "the stream")
-        self._trail.check_latest(latest, self._latest)
+        if self._released:
+            require_same(self._released.agrees())
+        else:
+            require_same(self._trail.mark().agrees(Mark.load(saved["mark"])))
+        self._released = None
 
     def _skip(self) -> None:
         if not (samples := self.read()):
@@ -107,9 +118,13 @@ class _HandWrittenReader(Reader):
             with contextlib.suppress(Exception):  # it may draw from the stream's generators
                 collate(samples if self._job.batched else samples[0])
 
-    def read(self) -> list[Any]:
-        if (samples := super().read()) and not (self._owners and self._state):
-            self._latest = checksums(samples[-1])
+    def _take(self, count: int) -> list[Any]:
+        samples = list(itertools.islice(self._items, count))
+        if self._trail and (len(samples) == count or not self._job.drop_last):
+            for item in samples:
+                self._trail.add(item)
+                if self._released:
+                    self._released.add(item)
         return samples
 
     def position(self) -> dict[str, Any]:
@@ -118,9 +133,8 @@ class _HandWrittenReader(Reader):
             # Never from after the end: loading that could skip an epoch, or repeat one.
             self._state = self._state if self.ended else own_state(*self._owners)
             position["state"] = self._state
-        if self._marks_sent < len(self._trail.marks):
-            position["trail"], self._marks_sent = self._trail.marks, len(self._trail.marks)
-        position["latest"] = self._latest
+        if self._trail:
+            position["mark"] = self._trail.mark().save()
         return position
 
     def close(self) -> None:

@@ -148,8 +148,13 @@ class BatchSampler(Sampler[list[Any]]):
         return count_batches(len(self.sampler), self.batch_size, self.drop_last)  # type: ignore[arg-type]
 
 
+def pull_from(iterator: Iterator[T_co]) -> Iterator[T_co]:
+    """A user's iterator may start again if `iter()` is called on it, or `next()` after its end."""
+    return itertools.chain(map(next, itertools.repeat(iterator)))
+
+
 def batched(items: Iterable[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
-    rest = iter(items)
+    rest = pull_from(iter(items))
     while len(batch := list(itertools.islice(rest, size))) == size:
         yield batch
     if batch and not drop_last:

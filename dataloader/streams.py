@@ -2,14 +2,16 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dataloader.datasets import IterableDataset, T_co
 from dataloader.engine.messages import Epoch, Job, Notes
+from dataloader.seeding.catalog import Held
 from dataloader.seeding.search import Survey
+from dataloader.seeding.verdicts import Verdicts
 
 _SPLITTING_LIBRARIES = ("datasets.iterable_dataset.", "webdataset.", "torch.utils.data.datapipes.")
 
@@ -17,10 +19,14 @@ shipping = ContextVar("shipping", default=False)
 """True while a dataset is being pickled for workers, and not by its user."""
 
 
-def splits_itself(found: Survey) -> bool:
-    """Whether a stream's code shows that it picks its own part for each worker."""
-    from_library = any(name.startswith(_SPLITTING_LIBRARIES) for name in found.instantiated)
-    return from_library or "get_worker_info" in found.names
+def is_known_to_split(found: Survey) -> bool:
+    """Whether a stream is of a library whose streams pick their own part for each worker."""
+    return any(name.startswith(_SPLITTING_LIBRARIES) for name in found.instantiated)
+
+
+def seems_to_split(found: Survey) -> bool:
+    """A guess from its code. Whoever acts on it has to check it while the stream runs."""
+    return is_known_to_split(found) or "get_worker_info" in found.names
 
 
 @dataclass(frozen=True)
@@ -32,15 +38,27 @@ class Setting:
     worker: int
     notes: Callable[[], Notes]
     """Those of the result that is being made."""
+    has_asked: Callable[[], bool]
+    """Whether the user's code has asked which worker it is in."""
+    reseed_batch: Callable[[], None]
+    """Give the generators the numbers of the batch that is being made, from their start."""
+    left: frozenset[int] = frozenset()
+    """The ids of the cores of the held generators that are left as found."""
+
+    @property
+    def readers(self) -> int:
+        """How many workers there are on all ranks."""
+        return max(self.job.num_workers, 1) * self.epoch.world_size
 
     def advise(self, advice: str) -> None:
         self.notes().advice.append(advice)
 
 
 class Cursor(Protocol):
-    items: Iterator[Any]
-    draws: bool
-    """Whether it re-seeds generators, which in the caller's process have to be put back."""
+    def read(self, count: int) -> list[Any]:
+        """The next items. There are fewer at the end."""
+
+    def close(self) -> None: ...
 
     def changes(self) -> Any:
         """What has changed in its state since the last call."""
@@ -56,14 +74,18 @@ class ManagedStream(IterableDataset[T_co]):
         """Called in the parent. Returns the `rest` of a stream that a pickle restored."""
         raise NotImplementedError
 
-    def self_splitting_parts(self) -> list[Any]:
+    def leaves(self) -> list[Any]:
+        raise NotImplementedError
+
+    def judge_sources(self, setting: Setting, held: list[Held]) -> Verdicts:
+        """Which generators of its sources may be re-seeded."""
         raise NotImplementedError
 
     def survives_a_crash(self) -> bool:
         raise NotImplementedError
 
-    def outline(self) -> str:
-        """Differs between streams whose states do not fit each other."""
+    def outline(self, describe: Callable[[Any], str]) -> str:
+        """Differs between streams whose states do not fit each other, as `describe` does."""
         raise NotImplementedError
 
 

@@ -10,17 +10,23 @@ class WorkerInfo:
     def __init__(
         self, id: int, num_workers: int, seed: int, dataset: Any, on_use: Callable[[], None]
     ) -> None:
-        self._id, self._on_use = id, on_use
-        self.num_workers, self.seed, self.dataset = num_workers, seed, dataset
+        self._id, self._seed, self._on_use = id, seed, on_use
+        self.num_workers, self.dataset = num_workers, dataset
 
     @property
     def id(self) -> int:
         """From 0 to `num_workers - 1`."""
-        self._on_use()  # a stream that asks for this splits itself
+        self._on_use()  # whoever asks can tell the workers apart
         return self._id
 
+    @property
+    def seed(self) -> int:
+        """Another in each worker and epoch."""
+        self._on_use()
+        return self._seed
+
     def __repr__(self) -> str:
-        return f"WorkerInfo(id={self._id}, num_workers={self.num_workers}, seed={self.seed})"
+        return f"WorkerInfo(id={self._id}, num_workers={self.num_workers}, seed={self._seed})"
 
 
 _info: WorkerInfo | None = None

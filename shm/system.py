@@ -14,6 +14,7 @@ from pathlib import Path
 PAGE = mmap.PAGESIZE
 SHM_DIRECTORY = "/dev/shm"
 
+_SEMAPHORES = "/dev/shm/sem."
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _MADV_POPULATE_WRITE = 23
@@ -99,7 +100,7 @@ def read_only_files() -> dict[int, int]:
     offsets = {}
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # closed meanwhile, like the listing's own
-            read_only = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            read_only = access_mode(fd) == os.O_RDONLY
             if read_only and stat.S_ISREG(os.fstat(fd).st_mode):
                 offsets[fd] = os.lseek(fd, 0, os.SEEK_CUR)
     return offsets
@@ -136,3 +137,33 @@ def seconds_queued() -> float:
     with contextlib.suppress(OSError), open("/proc/thread-self/schedstat", "rb") as file:
         return int(file.read().split()[1]) / 1e9
     return 0.0
+
+
+def stop_sharing(keep: set[int]) -> None:
+    """In a forked process: part from every connection, offset and page shared with the parent.
+
+    Only the descriptors in `keep` stay as they are.
+    """
+    files: dict[int, int] = {}  # a descriptor for each inode
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in set(map(int, os.listdir("/proc/self/fd"))) - keep - {nothing}:
+        with contextlib.suppress(OSError):  # the listing's own is closed
+            status = os.fstat(fd)
+            is_output = fd in (1, 2) or access_mode(fd) == os.O_WRONLY
+            if stat.S_ISREG(status.st_mode) and not is_output:
+                files[status.st_ino] = fd
+                reopen_file(fd, os.lseek(fd, 0, os.SEEK_CUR))
+            elif is_output or not (stat.S_ISDIR(status.st_mode) or stat.S_ISCHR(status.st_mode)):
+                os.dup2(nothing, fd)
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        span, access, offset, _, inode, *path = line.split(maxsplit=5)
+        start, end = (int(edge, 16) for edge in span.split("-"))
+        if access == "rw-s" and int(inode) in files:
+            map_pages(end - start, files[int(inode)], int(offset, 16), shared=False, at=start)
+        elif access == "rw-s" and end - start == PAGE and "".join(path).startswith(_SEMAPHORES):
+            data = ctypes.string_at(start, PAGE)
+            ctypes.memmove(map_pages(PAGE, shared=False, at=start), data, PAGE)
+
+
+def access_mode(fd: int) -> int:
+    return fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE

@@ -3,13 +3,12 @@
 import os
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Protocol
 
 from dataloader.engine import lifecycle
-from dataloader.engine.epoch_sync import EpochSync
+from dataloader.engine.epoch_sync import CannotSendError, EpochSync
 from dataloader.engine.inline import InlineExecutor
-from dataloader.engine.messages import Epoch, Executor, Job
+from dataloader.engine.messages import Executor, Job, Updates
 from dataloader.seeding.search import Survey, survey
 from shm.pickling import number_classes
 
@@ -33,24 +32,28 @@ class Team:
         per_worker = job.worker_init_fn is not None or "get_worker_info" in found.names
         self.by_worker = per_worker or not (job.reseed and job.catalog.all_follow_batches())
         """Whether it matters which worker gets a batch."""
-        self._started = False
+        self.has_set_epoch = bool(found.epoch_parts)
+        self.updates: Updates | None = None
+        """What workers that were already running have missed."""
         found.seen = {}
         job.class_numbers.update(number_classes(found.classes))
         self.executor = make_executor(job, found) if job.num_workers else InlineExecutor(job, found)
-        self._sync = (
-            EpochSync(job.dataset, found, self.executor.shares_memory) if persistent else None
-        )
+        self._sync = EpochSync(found, self.executor.shares_memory) if persistent else None
         self.user: weakref.ref[User] | None = None
         lifecycle.registry.add(self.executor)
 
-    def brief(self, epoch: Epoch, announce: int | None) -> Epoch:
-        """Add what workers that are already running have missed."""
-        started, self._started = self._started, True
-        return (
-            replace(epoch, updates=self._sync.changes(announce))
-            if started and self._sync
-            else epoch
-        )
+    def catch_up(self, announce: int | None) -> bool:
+        """False if only new workers can get what has changed since the last pass."""
+        assert self._sync is not None
+        try:
+            attributes, has_generators = self._sync.changes()
+        except CannotSendError:
+            return False
+        catalog = self.job.catalog
+        self.updates = Updates(announce, attributes, catalog.changes())
+        if has_generators:
+            catalog.update(survey(self.job.roots()), scan=False)
+        return True
 
     def does(self, job: Job) -> bool:
         same = all(ours is job.roots()[name] for name, ours in self.job.roots().items())
@@ -67,9 +70,11 @@ class Crew:
         return Crew, ()
 
     def hire(
-        self, job: Job, make_executor: MakeExecutor, persistent: bool, user: User | None
+        self, job: Job, make_executor: MakeExecutor, user: User | None, announce: int | None
     ) -> Team:
-        team = self._claim(job) if persistent else None
+        """Only a team for a `user` is kept."""
+        persistent = job.persistent and user is not None
+        team = self._claim(job, announce) if persistent else None
         if team is None:
             team = Team(job, make_executor, persistent)
             if persistent:
@@ -77,13 +82,14 @@ class Crew:
         team.user = weakref.ref(user) if user else None
         return team
 
-    def _claim(self, job: Job) -> Team | None:
+    def _claim(self, job: Job, announce: int | None) -> Team | None:
         if (team := self._kept) is None or team.pid != os.getpid():
             return None
         user = team.user() if team.user else None
         # An abandoned iterator is often still referenced. If not abandoned, it hires again.
         free = user is None or user.give_up_workers()
-        if free and self._kept is team and team.does(job) and not lifecycle.registry.exiting:
+        fits = free and self._kept is team and team.does(job) and not lifecycle.registry.exiting
+        if fits and team.catch_up(announce):
             return team
         self._kept = None
         if free:

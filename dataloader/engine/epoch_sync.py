@@ -1,21 +1,25 @@
-"""Carrying what `set_epoch` did in the parent over to persistent workers."""
+"""Carrying what `set_epoch` did in the parent over to persistent workers.
+
+The parent compares digests of all that lies below an object with a `set_epoch`, and sends the
+attributes that have changed. The objects that hold them stay, and keep their caches.
+"""
 
 import contextlib
-import itertools
+import io
 import pickle
-import zlib
-from typing import Any
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import cloudpickle
-import numpy as np
 
-from dataloader.seeding.catalog import held_in
-from dataloader.seeding.generators import Handle
-from dataloader.seeding.inspection import attributes
+from dataloader.inspection import objects
+from dataloader.inspection.digest import local_digest
+from dataloader.seeding.generators import generator_types
 from dataloader.seeding.search import Survey, survey
 
-_SCALARS = int, float, str, bytes, range, type(None), np.generic
-_ITEMS, _BYTES = 1000, 1 << 24  # of anything longer, only so much is compared
+Slot = tuple[str, str]
+"""The path of an object, and the name of an attribute."""
 
 
 def call_set_epoch(target: Any, epoch: int, seen: set[int]) -> None:
@@ -23,10 +27,10 @@ def call_set_epoch(target: Any, epoch: int, seen: set[int]) -> None:
     if target is None or id(target) in seen:
         return
     seen.add(id(target))
-    if callable(set_epoch := getattr(type(target), "set_epoch", None)):
-        set_epoch(target, epoch)
+    fields = objects.attributes(target)
+    if callable(fields.get("set_epoch", getattr(type(target), "set_epoch", None))):
+        target.set_epoch(epoch)
         return
-    fields = attributes(target)
     parts = fields.get("datasets", ())
     parts = list(parts.values()) if isinstance(parts, dict) else parts
     wrapped = [fields.get(name) for name in ("sampler", "batch_sampler", "dataset")]
@@ -34,75 +38,156 @@ def call_set_epoch(target: Any, epoch: int, seen: set[int]) -> None:
         call_set_epoch(part, epoch, seen)
 
 
-def _parts(dataset: Any, found: Survey) -> tuple[dict[str, Any], dict[str, Handle]]:
-    """The objects that have a `set_epoch` or that one of those holds, and their generators."""
-    if not found.epoch_parts:
-        return {}, {}
-    below, now = (
-        tuple(f"{p}." for p in found.epoch_parts),
-        survey({"dataset": dataset}, shallow=True),
-    )
-    parts = {path: one for path, one in now.instances.items() if path.startswith(below)}
-    held = held_in(now.generators, origin=False)
-    return found.epoch_parts | parts, {h.path: h.handle for h in held if h.path.startswith(below)}
+class _Scope(NamedTuple):
+    """The attributes of an object, those of a class, or the globals that a `set_epoch` names."""
+
+    values: dict[str, Any]
+    write: Callable[[str, Any], object]
+    delete: Callable[[str], object]
 
 
-def _summary(value: Any, depth: int = 0) -> Any:
-    """Cheap to make, and different if `value` is replaced or changed."""
-    if isinstance(value, _SCALARS):
-        return repr(value)
-    if type(value) in (list, tuple, dict, set) and depth < 2:
-        count = _ITEMS if not depth else 8
-        items = value.items() if type(value) is dict else value
-        some = itertools.islice(items, 0, None, len(value) // count + 1)
-        return len(value), [_summary(item, depth + 1) for item in some]
-    if hasattr(type(value), "__array__") and hasattr(value, "ndim") and not depth:
-        with contextlib.suppress(Exception):
-            array = np.asarray(value)
-            step = 1 if array.nbytes <= _BYTES else array.size // _ITEMS + 1
-            data = array.tobytes() if step == 1 else array.flat[::step].tobytes()
-            return id(value), array.shape, zlib.crc32(data)
-    return id(value)
+class _Reach:
+    """What `set_epoch` may change, by path. The parent and its workers find the same paths."""
+
+    def __init__(self, parts: dict[str, Any]) -> None:
+        found = survey(parts, shallow=True, code=False)
+        plain = {p: one for p, one in found.instances.items() if objects.pickles_plainly(type(one))}
+        owners = {path: one for path, one in (plain | parts).items() if not isinstance(one, dict)}
+        self.objects = owners | parts | {path: one for path, one, _ in found.generators}
+        self.scopes = {path: _scope_of_object(one) for path, one in (owners | parts).items()}
+        for part in parts.values():
+            for cls in objects.bases(type(part)):
+                if not objects.is_plain_class(cls):
+                    self._add_class(cls)
+
+    def _add_class(self, cls: type) -> None:
+        name, members = objects.class_name(cls), objects.namespace(cls)
+        write, delete = (types.MethodType(method, cls) for method in (setattr, delattr))
+        self.scopes[f"class {name}"] = _Scope(_data_in(members), write, delete)
+        if type(method := members.get("set_epoch")) is types.FunctionType:
+            scope = method.__globals__
+            named = {key: scope[key] for key in objects.names_in(method.__code__) if key in scope}
+            self.scopes[f"globals {name}"] = _Scope(_data_in(named), scope.__setitem__, scope.pop)
+
+
+def _scope_of_object(owner: object) -> _Scope:
+    methods = object.__setattr__, object.__delattr__
+    write, delete = (types.MethodType(method, owner) for method in methods)
+    return _Scope(objects.attributes(owner), write, delete)
+
+
+def _data_in(scope: Any) -> dict[str, Any]:
+    code = type, types.ModuleType, types.FunctionType, property, classmethod, staticmethod
+    return {
+        name: value
+        for name, value in scope.items()
+        if not name.startswith("__") and not issubclass(type(value), code)
+    }
+
+
+class CannotSendError(Exception):
+    """Only new workers can get this change."""
 
 
 class EpochSync:
-    def __init__(self, dataset: Any, found: Survey, shares_memory: bool) -> None:
-        self._dataset, self._found, self._shares_memory = dataset, found, shares_memory
-        self._values, self._states = self._take()
+    def __init__(self, found: Survey, shares_memory: bool) -> None:
+        self._parts, self._shares_memory = found.epoch_parts, shares_memory
+        self._look()
 
-    def _take(self) -> tuple[dict[tuple[str, str], tuple[Any, Any]], dict[str, Any]]:
-        parts, generators = _parts(self._dataset, self._found)
-        values = {
-            (path, name): (_summary(value), value)  # the value keeps its id taken
-            for path, part in parts.items()
-            for name, value in attributes(part).items()
-            if not (self._shares_memory and hasattr(type(value), "is_shared") and value.is_shared())
+    def _look(self) -> None:
+        self._reach = _Reach(self._parts)
+        self._known = set(map(id, self._reach.objects.values()))
+        self._by_identity: list[object] = []  # so that their ids stay taken
+        self._digests = {
+            (path, name): local_digest(value, self._stand_in) or self._identity(value)
+            for path, scope in self._reach.scopes.items()
+            for name, value in scope.values.items()
         }
-        return values, {path: handle.export() for path, handle in generators.items()}
 
-    def changes(self, announce: int | None) -> bytes:
-        """For `apply`. `announce` is an epoch that the user has given to the loader."""
-        old_values, old_states = self._values, self._states
-        self._values, self._states = self._take()
-        values = {}
-        for key, (summary, value) in self._values.items():
-            if key not in old_values or summary != old_values[key][0]:
-                with contextlib.suppress(Exception):  # such as a file that the parent has opened
-                    values[key] = cloudpickle.dumps(value)
-        states = {path: one for path, one in self._states.items() if one != old_states.get(path)}
-        return pickle.dumps((announce, values, states))
+    def _identity(self, value: object) -> tuple[str, int]:
+        self._by_identity.append(value)
+        return "object", id(value)
+
+    def _stand_in(self, value: Any) -> object:
+        is_arrow = objects.class_name(type(value)).startswith("pyarrow.")  # large, and immutable
+        if id(value) in self._known or is_arrow or self._is_shared(value) or _is_opaque(value):
+            return self._identity(value)
+        return None
+
+    def _is_shared(self, value: Any) -> bool:
+        return self._shares_memory and hasattr(type(value), "is_shared") and value.is_shared()
+
+    def changes(self) -> tuple[bytes, bool]:
+        """What to give to `apply`, and whether there are new generators in it."""
+        before, digests, _keeps_ids_taken = self._reach, self._digests, self._by_identity
+        self._look()
+        paths = {id(one): path for path, one in before.objects.items()}
+        owners = {path: paths.get(id(one)) for path, one in self._reach.objects.items()}
+        values, present = {}, set()
+        for (path, name), now in self._digests.items():
+            if (old_path := owners.get(path, path)) is not None:  # a new object is sent whole
+                present.add((old_path, name))
+                if digests.get((old_path, name)) != now:
+                    values[old_path, name] = self._reach.scopes[path].values[name]
+        kept = set(owners.values())
+        gone = [slot for slot in digests.keys() - present if slot[0] in kept]
+        if not values and not gone:
+            return b"", False
+        pickler = _Pickler(file := io.BytesIO(), paths, self._is_shared)
+        try:
+            pickler.dump((values, gone))
+        except Exception as error:
+            raise CannotSendError from error
+        return file.getvalue(), pickler.met_generator
 
 
-def apply(changes: bytes, dataset: Any, found: Survey) -> bool:
-    """In a worker. True if there was anything to do."""
-    announce, values, states = pickle.loads(changes)
+def _is_opaque(value: Any) -> bool:
+    """Such as a lock or an open file."""
+    kind = type(value)
+    if issubclass(kind, type | types.FunctionType) or hasattr(kind, "__dlpack__"):
+        return False
+    try:
+        value.__reduce_ex__(4)
+    except Exception:
+        return True
+    return False
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self, file: io.BytesIO, paths: dict[int, str], is_shared: Callable[[Any], bool]
+    ) -> None:
+        super().__init__(file)
+        self._paths, self._is_shared, self._generators = paths, is_shared, generator_types()
+        self.met_generator = False
+
+    def persistent_id(self, obj: object) -> str | None:
+        return self._paths.get(id(obj))
+
+    def reducer_override(self, obj: object) -> Any:
+        if self._is_shared(obj) or isinstance(obj, io.IOBase):
+            raise pickle.PicklingError("a copy would not be the same thing")
+        self.met_generator |= isinstance(obj, self._generators)
+        return super().reducer_override(obj)
+
+
+def apply(announce: int | None, changes: bytes, dataset: Any, found: Survey) -> None:
+    """In a worker. `announce` is an epoch that the user has given to the loader."""
+    reach = _Reach(found.epoch_parts if changes else {})
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, path: str) -> Any:
+            if path not in reach.objects:
+                raise RuntimeError(f"set_epoch needs {path}, which this worker has replaced")
+            return reach.objects[path]
+
     if announce is not None:
         call_set_epoch(dataset, announce, set())
-    parts, generators = _parts(dataset, found) if values or states else ({}, {})
+    values, gone = Unpickler(io.BytesIO(changes)).load() if changes else ({}, [])
     for (path, name), value in values.items():
-        if path in parts:
+        if path in reach.scopes:  # else the worker has no such object any more
             with contextlib.suppress(AttributeError):  # read-only
-                object.__setattr__(parts[path], name, pickle.loads(value))
-    for path in states.keys() & generators.keys():
-        generators[path].restore(states[path])
-    return announce is not None or bool(values)
+                reach.scopes[path].write(name, value)
+    for path, name in gone:
+        with contextlib.suppress(AttributeError, KeyError):
+            reach.scopes[path].delete(name)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from dataloader.seeding.inspection import attributes, class_name, names_in
+from dataloader.inspection.objects import attributes, class_name, names_in
 
 Dumps = Callable[[Any], object]
 

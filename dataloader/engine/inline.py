@@ -1,7 +1,8 @@
 """The executor for `num_workers=0`: one worker, which runs in the caller when it is waited for."""
 
+from dataloader.engine.indexed_worker import IndexedWorker
 from dataloader.engine.messages import Death, Epoch, Job, Result, Task, Whereabouts
-from dataloader.engine.worker import make_worker
+from dataloader.engine.stream_worker import StreamWorker
 from dataloader.seeding.search import Survey
 
 
@@ -9,7 +10,7 @@ class InlineExecutor:
     shares_memory = True
 
     def __init__(self, job: Job, found: Survey) -> None:
-        self._worker = make_worker(job, found, None, [-1])
+        self._worker = (StreamWorker if job.stream else IndexedWorker)(job, found, None, [-1])
         self._tasks: list[Task] = []
 
     def begin(self, worker: int, epoch: Epoch) -> None:

@@ -1,14 +1,18 @@
 """What the loader tells its workers, and what they answer."""
 
 import enum
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from dataloader.collate.leaves import user_rules
 from dataloader.collate.walker import Rule
+from dataloader.inspection.trail import Mark
 from dataloader.seeding.catalog import Catalog
+from dataloader.seeding.opening import Opening
 from dataloader.seeding.search import Survey
+from dataloader.seeding.verdicts import Verdicts
 
 
 class Probe(Protocol):
@@ -38,6 +42,7 @@ class Job:
     batch_size: int | None
     drop_last: bool
     num_workers: int
+    persistent: bool
     threads: int
     skip_errors: tuple[type[BaseException], ...]
     seeded: bool
@@ -52,6 +57,14 @@ class Job:
         """The user's objects, by name."""
         names = "dataset", "collate_fn", "worker_init_fn"
         return {name: getattr(self, name) for name in names}
+
+
+class Updates(NamedTuple):
+    announce: int | None
+    """An epoch that the user has given to the loader."""
+    attributes: bytes
+    generators: dict[str, Any]
+    """The states that the user has changed, by path."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +85,15 @@ class Epoch:
     shuffle: bool | None
     torch_ranks: tuple[int, int]
     """The rank and world size in `torch.distributed`, by which alone torch's DataPipes split."""
-    updates: bytes | None = None
-    """For a persistent worker: what `set_epoch` has changed in the parent."""
+    updates: Updates | None = None
+    """For a persistent worker: what has changed in the parent."""
     position: dict[str, Any] | None = None
     """Where the worker's stream goes on."""
+    verdicts: Verdicts = field(default_factory=Verdicts)
+    report_opening: bool = False
+    """Set while it is not known whether the workers of a stream repeat one another."""
+    released: bool = False
+    """Whether a state of version 1 began this epoch."""
 
     def agreed_number(self) -> int:
         return self.number if self.world_size == 1 else self.chosen or 0
@@ -94,6 +112,30 @@ class Task(NamedTuple):
         if self.packed:
             return memoryview(self.indices).cast("q").tolist()
         return self.indices if batched else [self.indices]
+
+    def some_keys(self, batched: bool) -> tuple[Any, ...]:
+        return tuple(itertools.islice(self.index_list(batched), 8))
+
+
+QUESTION = 1 << 62
+"""The number of a task that holds a `Question` in place of indices."""
+
+
+class Topic(enum.Enum):
+    GENERATORS = enum.auto()
+    """What do the held generators make?"""
+    HISTORY = enum.auto()
+    """Do samples depend on which were read before?"""
+    OPENING = enum.auto()
+    """How does the stream begin if the global generators are the same in all workers?"""
+
+
+class Question(NamedTuple):
+    """A worker answers it from a throwaway process."""
+
+    topic: Topic
+    keys: tuple[Any, ...] = ()
+    """Some that the sampler gives."""
 
 
 class Status(enum.IntEnum):
@@ -114,8 +156,19 @@ class Notes:
     skipped: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     profile: Any = None
-    trails: dict[str, Any] = field(default_factory=dict)
-    """Checksums of each source of a pipe that all workers must read alike."""
+    shared: dict[str, Mark] = field(default_factory=dict)
+    """Checksums of what all workers of a pipe must read alike, by the place in the pipe."""
+    parts: dict[str, Mark] = field(default_factory=dict)
+    """The same for sources that are taken to split themselves, and so must differ."""
+    opening: Opening | None = None
+    verdicts: Verdicts | None = None
+    """What it has learned of the generators."""
+    misjudged: bool = False
+    """Set if a generator that it re-seeded has made set-up, so that the batch is wrong."""
+    keeps_state: bool = False
+    """Set when reading has changed the dataset."""
+    asked_worker: bool = False
+    """Set when the dataset has asked which worker it is in."""
     orders: dict[str, tuple[str, str]] = field(default_factory=dict)
     """For each order that the dataset made on first use, a hash of its items and of their order."""
 

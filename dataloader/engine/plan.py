@@ -7,6 +7,7 @@ from typing import Protocol
 from dataloader.engine.crew import Crew, MakeExecutor
 from dataloader.engine.messages import Epoch, Job, Result
 from dataloader.engine.sources import Source
+from dataloader.engine.vetting import Findings
 from dataloader.progress import Progress
 from dataloader.stats import Counters
 
@@ -27,6 +28,7 @@ class Plan:
     progress: Progress
     on_delivery: Callable[[Progress], None]
     crew: Crew
+    findings: Findings
     make_executor: MakeExecutor
     make_stage: Callable[[], Stage] | None
     counters: Counters
@@ -34,7 +36,6 @@ class Plan:
     """What the loader has told the user already, so that it says each thing once."""
     announce: int | None
     """An epoch that `set_epoch` has given since the last pass."""
-    persistent: bool
     prefetch_factor: int
     adaptive: bool
     """Whether `prefetch_factor` is only the least."""

@@ -1,9 +1,11 @@
 """Who gets which task, and which result is next. It does no I/O."""
 
 import itertools
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
 
 from dataloader.engine.messages import Result, Status, Task
+from dataloader.inspection.digest import digest
 
 BUDGET = 128 << 20
 """How many bytes of batches the loader reads ahead when it is free to choose."""
@@ -17,7 +19,8 @@ _END = int(Status.END)
 class Scheduler:
     """Keeps `depth` batches per worker under way, or with `adaptive` as many as pay off.
 
-    Tasks go to the least loaded worker, or with `rotate` to worker `number % workers`.
+    Tasks go to the least loaded worker, or with `rotate` to worker `number % workers`. With
+    `homes`, a task that comes again goes to the worker that had it, which may have it cached.
     """
 
     def __init__(
@@ -29,9 +32,11 @@ class Scheduler:
         adaptive: bool,
         in_order: bool,
         rotate: bool,
+        homes: "array[int] | None" = None,
     ) -> None:
         self._tasks: Iterator[Task] | None = tasks
-        self._adaptive, self._in_order, self._rotate = adaptive, in_order, rotate
+        self._adaptive, self._in_order, self.rotate = adaptive, in_order, rotate
+        self._homes = homes
         self._least = self._window = depth * workers
         self._per_worker = depth
         self._seconds = self._bytes = 0.0
@@ -61,22 +66,50 @@ class Scheduler:
         if self._tasks is None or room < (min(half, self._window // 2) if self._adaptive else 1):
             return dealt
         loads = [len(self.queues[worker]) for worker in self._active]
-        if self._adaptive and min(loads) > half and not self._rotate:
+        if self._adaptive and min(loads) > half and not self.rotate:
             return dealt
-        while room and (self._rotate or min(loads) < self._per_worker):
+        while room and (self.rotate or min(loads) < self._per_worker):
             if (task := self._next_task()) is None:
                 break
-            if self._rotate:
+            if self.rotate:
                 if (worker := task.number % len(self.queues)) not in self._active:
                     continue
             else:
                 least = loads.index(min(loads))
+                if self._homes is not None:
+                    least = self._home_of(task, least, self._homes)
                 loads[least] += 1
                 worker = self._active[least]
             self._undelivered[task.number] = self.queues[worker][task.number] = task
             dealt.setdefault(worker, []).append(task)
             room -= 1
         return dealt
+
+    def _home_of(self, task: Task, otherwise: int, homes: "array[int]") -> int:
+        """Each entry packs a worker and a checksum of the first indices. 0 is none."""
+        number, indices, workers = task.number, task.indices, len(self.queues)
+        mark = (digest(indices[:32] if type(indices) in (bytes, list) else indices) or 0) + 1
+        if number >= len(homes):
+            homes.frombytes(bytes(homes.itemsize * (2 * number + 1 - len(homes))))
+        if homes[number] // workers != mark:
+            homes[number] = mark * workers + otherwise
+        return homes[number] % workers
+
+    def widen(self) -> None:
+        """Read one more batch ahead for each worker."""
+        self._window += len(self.queues)
+        self._per_worker += 1
+
+    def restart(self, first: Iterable[Task], rest: Iterator[Task] | None = None) -> None:
+        """Forget all results. `first` come next, and then `rest` or else the tasks as they were."""
+        failed = self._ready.get(-1)
+        if rest is None:
+            undelivered = [task for task in self._undelivered.values() if task.number >= 0]
+            rest = itertools.chain(undelivered, _raising(failed) if failed else self._tasks or ())
+        self._tasks = itertools.chain(first, rest)
+        self._undelivered, self._ready = {}, {}
+        self.queues = [{} for _ in self.queues]
+        self._active = list(range(len(self.queues)))
 
     def _next_task(self) -> Task | None:
         assert self._tasks is not None
@@ -126,6 +159,10 @@ class Scheduler:
         numbers = itertools.islice(self._undelivered if self._in_order else self._ready, count)
         return [self._ready[number] for number in numbers if number in self._ready]
 
+    def oldest(self) -> Task | None:
+        """The first task that has not been delivered."""
+        return next((task for task in self._undelivered.values() if task.number >= 0), None)
+
     def awaited(self) -> int:
         """The worker that has the oldest unanswered task."""
         return min((next(iter(queue)), w) for w, queue in enumerate(self.queues) if queue)[1]
@@ -140,3 +177,8 @@ class Scheduler:
         for number in numbers:
             del self._ready[number]
         self.queues[worker] = {n: self._undelivered[n] for n in numbers} | self.queues[worker]
+
+
+def _raising(failed: Result) -> Iterator[Task]:
+    raise failed.value
+    yield

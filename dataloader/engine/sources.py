@@ -1,32 +1,32 @@
 """An epoch's tasks, from where a saved position left off."""
 
-import array
 import collections
 import copy
 import itertools
 import pickle
-import re
 import sys
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
+from dataloader import released
 from dataloader.bridge import torch_support
+from dataloader.datasets import plain
 from dataloader.distributed import DistributedSampler
 from dataloader.engine.messages import Task
 from dataloader.errors import CheckpointError
+from dataloader.inspection.digest import digest
 from dataloader.options import Options, index_sampler, is_batched
 from dataloader.orders import BLOCK, Order, Share
 from dataloader.progress import IndexProgress, Mark
 from dataloader.replay import replay
-from dataloader.samplers import ArraySampler, BatchSampler, batched, count_batches
+from dataloader.samplers import ArraySampler, BatchSampler, batched, count_batches, pull_from
 from dataloader.seeding.catalog import FEW, held_in
 from dataloader.seeding.generators import Handle, global_handles, require_handle
 from dataloader.seeding.search import survey
 from dataloader.seeding.tape import Tape, pass_counters
 from dataloader.streams import is_stateful, own_state
-
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 class Source:
@@ -36,14 +36,25 @@ class Source:
     """Whether it may be read far ahead. A user's code may react to training."""
     tasks: Iterator[Task]
 
+    def earlier(self) -> Iterable[Task]:
+        """The tasks that were delivered before resuming, if the dataset may need them again."""
+        return ()
+
+    def again(self) -> Iterator[Task] | None:
+        """The tasks from their start, if they can be made again."""
+        return None
+
     def reach(self, requests: int) -> None:
         """Told how many batches torch would have asked the sampler for by now."""
 
 
 class StreamSource(Source):
     def __init__(self, first: int, predictable: bool) -> None:
-        self.predictable = predictable
-        self.tasks = (Task(number, 0, None) for number in itertools.count(first))
+        self.predictable, self._first = predictable, first
+        self.tasks = self.again()
+
+    def again(self) -> Iterator[Task]:
+        return (Task(number, 0, None) for number in itertools.count(self._first))
 
 
 def unbatch(loader: Options) -> tuple[Any, int | None, bool]:
@@ -138,9 +149,16 @@ class _ArraySource(Source):
             self._order = order = self._make_order()
         self._exhausted_at = order.length // size + 1
         progress.total = total = count_batches(order.length, size, drop_last)
-        ahead, per_block = set(progress.ahead), max(BLOCK // size, 1)
-        for start in range(progress.batches, total, per_block):
-            stop = min(start + per_block, total)
+        yield from self._between(progress.batches, total, set(progress.ahead))
+
+    def earlier(self) -> Iterable[Task]:
+        yield from self._between(0, self._progress.batches, set())
+
+    def _between(self, first: int, end: int, ahead: set[int]) -> Iterator[Task]:
+        order, size = self._order, self._size
+        per_block = max(BLOCK // size, 1)
+        for start in range(first, end, per_block):
+            stop = min(start + per_block, end)
             block = order.read(start * size, stop * size).tobytes()
             for number, at in enumerate(range(0, len(block), 8 * size), start):
                 if number not in ahead:
@@ -159,7 +177,20 @@ class _SamplerSource(Source):
         self._states = progress.mark.state and pickle.loads(progress.mark.state)
         # A stock batch sampler is a generator: it calls `iter(sampler)` at its first batch.
         self._iterator = None if self._size else self._open()
+        self._replayed: list[Task] = []
         self.tasks = self._read()
+
+    def earlier(self) -> Iterable[Task]:
+        if len(self._replayed) < self._progress.batches:
+            raise CheckpointError(
+                "cannot resume in mid-epoch: the dataset has to read the epoch's earlier samples "
+                "again, and a sampler that resumes by its own state does not give them."
+            )
+        yield from self._replayed
+
+    def _skip(self) -> None:
+        if (task := self._next()) and self._progress.keeps_state:
+            self._replayed.append(task)
 
     def _open(self) -> Iterator[Any]:
         sampler_state, iterator_state = self._states or (None, None)
@@ -178,13 +209,14 @@ class _SamplerSource(Source):
         iterator = self._open() if self._iterator is None else self._iterator
         owners = self._owner, None if iterator is self._owner else iterator
         self._owners = owners if any(map(is_stateful, owners)) else ()
-        self._lists = batched(iterator, self._size, self._drop_last) if self._size else iterator
+        items = pull_from(iterator)
+        self._lists = batched(items, self._size, self._drop_last) if self._size else items
         self._number, self._mark = (
             (progress.batches, saved) if self._states else (0, Mark(state=progress.mark.state))
         )
         with progress.tape.step():
             if self._number < progress.batches:
-                replay(self._next, progress.batches, "the sampler")
+                replay(self._skip, progress.batches, "the sampler")
                 self._check_replay(saved)
             task = self._next()
         while task is not None:
@@ -199,11 +231,12 @@ class _SamplerSource(Source):
                 indices = list(indices)
             elif type(indices) not in (int, str, tuple):  # the sampler may reuse it
                 indices = indices.clone() if hasattr(indices, "clone") else copy.copy(indices)
-            first, digest, state, _ = self._mark
+            first, running, state, _ = self._mark
             count = len(indices) if self._batched else 1
             last = count < (self._size or 0)
             state = state if last else own_state(*self._owners)
-            self._mark = Mark(first + count, _digest(indices, digest), state, last)
+            add = released.add_indices if self._progress.released else _add_indices
+            self._mark = Mark(first + count, add(indices, running), state, last)
             self._number += 1
             return Task(self._number - 1, first, indices)
         return None
@@ -218,9 +251,7 @@ class _SamplerSource(Source):
             )
 
 
-def _digest(indices: Any, running: int) -> int:
-    try:
-        data = array.array("q", indices if hasattr(indices, "__len__") else [indices]).tobytes()
-    except (TypeError, OverflowError, ValueError):
-        data = _ADDRESS.sub("", repr(indices)).encode()
-    return zlib.crc32(data, running)
+def _add_indices(indices: Any, running: int) -> int:
+    if type(indices) is list and indices and isinstance(indices[0], np.integer):
+        indices = list(map(plain, indices))  # which is read ten times as fast
+    return digest((running, digest(indices))) or 0

@@ -35,7 +35,7 @@ class Coroner:
         self._deaths: Counter[object] = Counter()
 
     def examine(self, death: Death, tasks: dict[int, Task]) -> str:
-        """Returns the words for a warning, or raises if the worker is not to be replaced."""
+        """Returns what has happened, or raises if the worker is not to be replaced."""
         job = self._job
         activity = describe_activity(job, death.last_seen, tasks)
         what = f"worker {death.worker} {death.cause} while {activity}"
@@ -51,5 +51,5 @@ class Coroner:
             count = self._deaths[blamed]
             reason = f"That is death {count} on one batch, and max_restarts={self._max_restarts}."
         else:
-            return f"{what}. It was replaced, and its batches are loaded again."
+            return f"{what}. It was replaced"
         raise WorkerError(" ".join(filter(None, [f"{what}.", reason, death.advice])))

@@ -7,8 +7,10 @@ from typing import Any
 from dataloader.bridge import torch_support
 from dataloader.collate.leaves import user_rules
 from dataloader.engine import failures, native_threads
+from dataloader.engine.indexed_worker import IndexedWorker
 from dataloader.engine.messages import Epoch, Job, Result, Status, Task
-from dataloader.engine.worker import Worker, make_worker
+from dataloader.engine.stream_worker import StreamWorker
+from dataloader.engine.worker import Worker
 from dataloader.errors import add_note
 from dataloader.fetch import Cell
 from dataloader.seeding.search import Survey, survey
@@ -43,7 +45,7 @@ class Responder:
         class_numbers = {}
         try:
             job, found = load()
-            self._worker = make_worker(job, found, number, cell)
+            self._worker = (StreamWorker if job.stream else IndexedWorker)(job, found, number, cell)
             class_numbers = job.class_numbers
         except Exception as error:
             add_note(error, "Raised while a worker was unpickling the dataset and its functions.")

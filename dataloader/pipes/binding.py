@@ -1,75 +1,18 @@
 """Fitting a copy of a pipe to one worker and epoch. The user's own pipe stays as it is."""
 
+import itertools
 import pickle
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
-from dataloader.pipes.limits import Take
-from dataloader.pipes.mapping import Map
+from dataloader.pipes import splitting
+from dataloader.pipes.dice import Dice
 from dataloader.pipes.run import Run
-from dataloader.pipes.sharding import Shard, place
+from dataloader.pipes.sharding import Shard
 from dataloader.pipes.shuffling import Shuffle
 from dataloader.pipes.step import Step
-from dataloader.seeding.search import survey
 from dataloader.seeding.seeds import derive
-from dataloader.streams import Setting, splits_itself
-
-
-def self_splitting_parts(step: Step) -> list[Step]:
-    """The sources that pick their own part for each worker."""
-    return [one for one in step.walk() if one.is_source() and _splits_itself(one)]
-
-
-def _splits_itself(source: Step) -> bool:
-    if source.splits_itself is not None:
-        return source.splits_itself
-    alone = source.rebuilt(lambda _: Step())
-    return splits_itself(survey({"source": alone}, shallow=True))
-
-
-def _is_split(step: Step) -> bool:
-    return any(isinstance(one, Shard) for one in step.walk()) or bool(self_splitting_parts(step))
-
-
-def _split(step: Step, setting: Setting) -> Step:
-    """A step that gives this worker's part of `step`, sharded as early as is correct."""
-    if isinstance(step, Shard) or (step.is_source() and _is_split(step)):
-        return step
-    if isinstance(step, Take):
-        return _split_take(step, setting)
-    inputs_split = [bool(self_splitting_parts(source)) for source in step.inputs()]
-    if step.splits_with_inputs or (inputs_split and all(inputs_split)):
-        return step.rebuilt(lambda source: _split(source, setting))
-    if any(inputs_split):
-        raise ValueError("zip would pair the wrong items: only some of its pipes split themselves")
-    return _split_after(step)
-
-
-def _split_after(step: Step) -> Shard:
-    """For a step that needs its inputs whole, whatever `sharding_filter` says."""
-
-    def whole(part: Step) -> Step:
-        return whole(part.source) if isinstance(part, Shard) else part.rebuilt(whole)
-
-    return Shard(whole(step), _by_rank(step))
-
-
-def _by_rank(step: Step) -> bool:
-    return all(part.by_rank for part in step.walk() if isinstance(part, Shard))
-
-
-def _split_take(take: Take, setting: Setting) -> Step:
-    source = take.source
-    if source.is_endless() or self_splitting_parts(source):
-        source = _split(source, setting)
-        shard, shards = place(setting, _by_rank(source))
-        quota = Take(source, len(range(shard, take.count, shards)))
-        quota.is_quota = source.is_endless()
-        return quota
-    if isinstance(source, Map) and not setting.job.skip_errors:  # no worker maps another's items
-        return source.rebuilt(lambda inner: _split_take(Take(inner, take.count), setting))
-    return _split_after(take)  # parts may be uneven, so only one count for all is exact
+from dataloader.streams import Setting, is_known_to_split, seems_to_split
 
 
 def _bind(step: Step, setting: Setting) -> Step:
@@ -77,9 +20,12 @@ def _bind(step: Step, setting: Setting) -> Step:
     if isinstance(bound, Shuffle) and setting.epoch.shuffle is not None:
         bound.set_shuffle(setting.epoch.shuffle)
     if isinstance(bound, Shard):
-        if _is_split(bound.source):
+        if splitting.is_split(bound.source):
             raise ValueError("sharding_filter() follows a part that is split already: remove it")
         bound.setting = setting
+    if bound.is_source() and bound.splits_itself is None:
+        found = splitting.survey_alone(bound)
+        bound._pipe_seems_to_split = seems_to_split(found) and not is_known_to_split(found)
     return bound
 
 
@@ -95,30 +41,76 @@ class _Rest(Step):
         return pickle.loads(self._pickled)  # type: ignore[no-any-return]
 
 
-class _Cursor:
-    def __init__(self, step: Step, run: Run) -> None:
-        dice = [run.dice(fn) for part in step.walk() if (fn := vars(part).get("fn"))]
-        drawing = sum(one is not None and one.needed for one in dice)
-        # One function's seeding would reach the next, so that needs seeding of its own.
-        run = replace(run, must_repeat=drawing > 1)
-        self._states, self.draws = run.states, drawing > 0
-        self.items: Iterator[Any] = run.items(step.open(run))
+class PipeCursor:
+    """One worker's pass through its part of a pipe."""
+
+    def __init__(self, pipe: Step, setting: Setting, saved: Any, rest: bytes | None) -> None:
+        epoch = setting.epoch
+        if epoch.world_size > 1 and not epoch.released:
+            splitting.check_split_by_rank(pipe)
+        step = splitting.split(_Rest(rest) if rest else pipe, setting)
+        if epoch.shuffle and not any(isinstance(one, Shuffle) for one in pipe.walk()):
+            step = Shuffle(step)
+        self._step, self._setting = step, setting
+        self._dice = Dice(setting, [fn for part in step.walk() if (fn := vars(part).get("fn"))])
+        self._reported = {
+            path: (counters, len(buffer), dict(enumerate(buffer)))
+            for path, (counters, buffer) in (saved or {}).items()
+        }
+        self._is_replaying = bool(saved)
+        self._open()
+
+    def _open(self) -> None:
+        """Go to where the pipe stood after its latest batch."""
+        setting, epoch = self._setting, self._setting.epoch
+        self._states = Run.load_states(
+            {
+                path: (counters, [slots[slot] for slot in range(length)])
+                for path, (counters, length, slots) in self._reported.items()
+            }
+        )
+        key = derive(epoch.seed, epoch.step, epoch.rank, setting.worker)
+        run = Run(key, self._states, setting=setting, dice=self._dice, resumed=bool(self._states))
+        self._items = run.items(_bind(self._step, setting).open(run))
+
+    def read(self, count: int) -> list[Any]:
+        while True:
+            self._dice.begin_batch()
+            try:
+                items = list(itertools.islice(self._items, count))
+            except Exception:
+                if self._is_sound():
+                    raise
+            else:
+                if self._is_sound():
+                    break
+            notes = self._setting.notes()
+            notes.skipped, notes.shared, notes.parts = [], {}, {}
+            self._dice.put_back()
+            self._setting.reseed_batch()
+            self._open()
+        self._is_replaying = False
+        if len(items) < count:
+            self.close()
+        return items
+
+    def _is_sound(self) -> bool:
+        """False if a step has drawn numbers that would not repeat, and the batch can be redone."""
+        if self._dice.end_batch():
+            return True
+        step, sources = self._step, [part for part in self._step.walk() if part.is_source()]
+        all_read_it = self._setting.readers > 1 and not splitting.self_splitting_parts(step)
+        reads_again = self._is_replaying or all_read_it or step.survives_a_crash()
+        return not reads_again or any(source.is_one_shot() for source in sources)
 
     def changes(self) -> dict[str, Any]:
-        return {path: state.report() for path, state in self._states.items()}
+        changes = {path: state.report() for path, state in self._states.items()}
+        for path, (counters, length, slots) in changes.items():
+            known = self._reported[path][2] if path in self._reported else {}
+            known.update(slots)
+            self._reported[path] = counters, length, known
+        return changes
 
-
-def open_in_loader(pipe: Step, setting: Setting, saved: Any, rest: bytes | None) -> _Cursor:
-    epoch = setting.epoch
-    step = _split(_Rest(rest) if rest else pipe, setting)
-    if epoch.shuffle and not any(isinstance(one, Shuffle) for one in pipe.walk()):
-        step = Shuffle(step)
-    if epoch.world_size > 1 and (parts := self_splitting_parts(pipe)):
-        setting.advise(
-            f"In this pipe, {parts[0]!r} splits itself among workers, so it is not split among "
-            "ranks either. Unless it does that itself, every rank gets the same items."
-        )
-    key = derive(epoch.seed, epoch.step, epoch.rank, setting.worker)
-    states = Run.load_states(saved or {})
-    run = Run(key, states, setting=setting)
-    return _Cursor(_bind(step, setting), run)
+    def close(self) -> None:
+        if self._setting.readers > 1:  # they may have stopped at different items
+            self._dice.put_back()

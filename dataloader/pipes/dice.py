@@ -1,71 +1,209 @@
-"""The random numbers of the user's code inside a step.
+"""The random numbers of the user's code inside a pipe.
 
 Whatever decides which items come has to agree in all workers before the split, and to repeat when
-items are recalled. So such code gets generators that are seeded from the item's address.
+items are recalled. So such code finds its generators seeded from the item's address.
+
+That takes microseconds, so it is done only for the generators that a step reaches or is seen to
+draw from. The others are checked after each batch, which is made again if one has moved.
 """
 
-from collections.abc import Iterator
-from time import perf_counter
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from dataloader.seeding.catalog import held_in
-from dataloader.seeding.generators import global_handles
+from dataloader.samplers import pull_from
+from dataloader.seeding.catalog import FEW
+from dataloader.seeding.generators import Handle, global_handles, handle_of
 from dataloader.seeding.search import survey
 from dataloader.seeding.seeds import derive
-from dataloader.seeding.tape import Swap
 from dataloader.streams import Setting
 
-_DRAWS = {"random", "sample", "shuffle", "permutation", "uniform", "normal", "gauss", "multinomial"}
-_PREFIXES = "rand", "choice", "bernoulli", "uniform_", "normal_"
-_CHUNK_ITEMS, _CHUNK_SECONDS = 256, 0.002
+_FIRST_CALLS = 4  # of each step are watched, and later ones ever more rarely
+
+
+class _Turn:
+    """Code that draws from the generators bit by bit, while other code runs in between."""
+
+    def __init__(self, seed: Callable[["_Generator"], object] = id) -> None:
+        self.states: dict[_Generator, Any] = {}
+        self.seed = seed
+
+
+class _Generator:
+    def __init__(self, handle: Handle, name: str, outside: _Turn, is_left: bool) -> None:
+        self.handle, self.name = handle, name
+        self.owner: _Turn | None = outside
+        self.as_found = handle.save() if is_left else None
+        """Set for one that a source gets as it is, since it may make a split."""
+
+    def release(self) -> None:
+        if self.owner:
+            self.owner.states[self], self.owner = self.handle.save(), None
+
+    def hand_to(self, turn: _Turn) -> None:
+        self.release()
+        self.owner = turn
+        if self in turn.states:
+            self.handle.load(turn.states.pop(self))
+        else:
+            turn.seed(self)
+
+
+class _Code:
+    """What is known of one step's code."""
+
+    def __init__(self, generators: list[_Generator]) -> None:
+        self.generators = generators
+        self.calls, self.next_check = 0, 1
 
 
 class Dice:
-    """The generators that `code` may draw from. `key` seeds them."""
+    """The generators of one worker's pass through a pipe."""
 
-    def __init__(self, code: object, key: int, setting: Setting, *, with_held: bool = True) -> None:
-        found, job = survey({"code": code}, shallow=True), setting.job
-        seeds = [(handle, derive(name, key)) for name, handle in global_handles().items()]
-        origins = {id(held.handle.core): held.origin for held in job.catalog.to_reseed()}
-        for held in held_in(found.generators, origin=False) if job.reseed and with_held else ():
-            if origin := origins.get(id(held.handle.core)):
-                seeds.append((held.handle, derive(origin, key)))
-        self._seeds = seeds
-        self.handles = [handle for handle, _ in seeds]
-        names_one = any(name in _DRAWS or name.startswith(_PREFIXES) for name in found.names)
-        self.needed = names_one or bool(found.generators)
-        """False if the code shows no sign of drawing, which saves microseconds for each item."""
+    def __init__(self, setting: Setting, functions: list[object]) -> None:
+        self.outside = _Turn()
+        """The worker, or the caller."""
+        job = setting.job
+        held = job.catalog.to_reseed() if job.reseed else []
+        named = [(one.origin, one.handle) for one in held if one.path or job.num_workers]
+        self._by_core = {
+            id(handle.core): _Generator(handle, name, self.outside, id(handle.core) in setting.left)
+            for name, handle in (*global_handles().items(), *named)
+        }
+        self.watched = list(self._by_core.values())[: len(global_handles()) + FEW]
+        self._codes: dict[int, _Code] = {}
+        self._loose: list[_Generator] = []  # seen to move, by nobody knows whom
+        self._before: list[tuple[_Generator, object]] = []
+        self._must_check = False
+        self._all_seeded = sum(bool(self._code(one).generators) for one in functions) > 1
+        """With several functions that draw, seeding each is cheaper than swapping states."""
 
-    def throw(self, address: Any) -> None:
-        """Seed the generators for one item."""
-        step = hash(address) % (1 << 64)  # of ints, so the same in every process
-        for handle, key in self._seeds:
-            handle.reseed(key, step)
+    def roller(self, code: object, key: int, *, must_repeat: bool) -> "Roller":
+        self._must_check |= must_repeat
+        return Roller(self, self._code(code), key, must_repeat or self._all_seeded)
 
-    def guard(self, address: Any, start: Any) -> Iterator[Any]:
-        """The items of `start()`, which has the generators to itself while other steps run.
+    def tracks(self, handle: Handle) -> bool:
+        return id(handle.core) in self._by_core
 
-        Swapping their states is dear, so it is done for several items at a time, and only for the
-        first if the code shows no sign of drawing.
+    def _code(self, code: object) -> _Code:
+        if id(code) not in self._codes:
+            found = survey({"code": code}, shallow=True)
+            handles = [handle_of(sighting.generator) for sighting in found.generators]
+            if "random." in found.modules or "numpy.random." in found.modules:
+                handles += [global_handles()[name] for name in ("random", "numpy.random")]
+            cores = {id(handle.core) for handle in handles if handle}
+            reached = [g for core, g in self._by_core.items() if core in cores or g in self._loose]
+            self._codes[id(code)] = _Code(reached)
+        return self._codes[id(code)]
+
+    def _unused(self, among: list[_Generator]) -> list[_Generator]:
+        used = {generator for code in self._codes.values() for generator in code.generators}
+        return [generator for generator in among if generator not in used]
+
+    def begin_batch(self) -> None:
+        self._before = [(one, one.handle.position()) for one in self._unused(self.watched)]
+
+    def end_batch(self) -> bool:
+        """False if some step has drawn unnoticed. All get that generator seeded from now on."""
+        for generator in self._by_core.values():
+            if generator.owner is not self.outside:
+                generator.hand_to(self.outside)
+        before = self._before if self._must_check else ()
+        if not (moved := [one for one, position in before if one.handle.position() != position]):
+            return True
+        self._loose += (loose := self._unused(moved))
+        for code in self._codes.values():
+            code.generators += loose
+        return not loose
+
+    def put_back(self) -> None:
+        """Leave the generators of sources as they were when the pass began."""
+        for generator in self._by_core.values():
+            if generator.as_found is not None:
+                generator.handle.load(generator.as_found)
+
+
+class Roller:
+    """Runs one step's code, with generators that are seeded from `key` if it has to repeat."""
+
+    def __init__(self, dice: Dice, code: _Code, key: int, seeded: bool) -> None:
+        self._dice, self._code, self._key, self._seeded = dice, code, key, seeded
+        self._keys: dict[_Generator, int] = {}
+
+    def _seed(self, generator: _Generator, address: Any) -> None:
+        if (key := self._keys.get(generator)) is None:
+            key = self._keys[generator] = derive(generator.name, self._key)
+        generator.handle.reseed(key, hash(address) % (1 << 64))  # of ints, so the same everywhere
+
+    def _run(self, prepare: Callable[[_Generator], object], work: Callable[[], Any]) -> Any:
+        code, outside = self._code, self._dice.outside
+        code.calls += 1
+        for generator in code.generators:
+            prepare(generator)
+        if code.calls < code.next_check:
+            return work()
+        code.next_check = code.calls + 1 if code.calls < _FIRST_CALLS else code.calls * 4
+        others = [one for one in self._dice.watched if one not in code.generators]
+        for generator in others:
+            prepare(generator)
+        before = [generator.handle.position() for generator in others]
+        try:
+            return work()
+        finally:
+            for generator, position in zip(others, before, strict=True):
+                if generator.handle.position() != position:
+                    code.generators.append(generator)
+                elif generator.owner is not outside:
+                    generator.hand_to(outside)  # so that an unnoticed draw shows
+
+    def take_free_calls(self) -> int:
+        """How many calls may be made without `call`, since the code seems not to draw."""
+        code = self._code
+        free = 0 if code.generators else max(code.next_check - code.calls - 1, 0)
+        code.calls += free
+        return free
+
+    def call(self, address: Any, function: Callable[[Any], Any], item: Any) -> Any:
+        """`function(item)`, with the numbers for `address`."""
+
+        def prepare(generator: _Generator) -> None:
+            if self._seeded or generator.as_found is not None:
+                generator.release()
+                self._seed(generator, address)
+            elif generator.owner is not self._dice.outside:
+                generator.hand_to(self._dice.outside)
+
+        return self._run(prepare, lambda: function(item))
+
+    def iterate(
+        self, address: Any, start: Callable[[], Iterable[Any]], left: _Turn | None = None
+    ) -> Iterable[Any]:
+        """The items of `start()`, which goes on with its own numbers whatever runs in between.
+
+        `left` is the turn for the generators that are left as found, if this is their source.
         """
-        swap = Swap(self.handles, remember=True)
-        with swap:
-            self.throw(address)
-            items = iter(start())
-            chunk = _pull(items, 1)
-        while chunk:
-            yield from chunk
-            if not self.needed:
+        own = _Turn(lambda generator: self._seed(generator, address))
+
+        def prepare(generator: _Generator) -> None:
+            turn = left if left and generator.as_found is not None else own
+            if generator.owner is not turn:
+                generator.hand_to(turn)
+
+        items: Iterable[Any] = self._run(prepare, start)
+        if type(items) in (list, tuple, range):  # no code that could draw numbers
+            return items
+        return self._pull(self._run(prepare, lambda: pull_from(iter(items))), prepare)
+
+    def _pull(self, items: Iterator[Any], prepare: Callable[[_Generator], object]) -> Iterator[Any]:
+        end, code = object(), self._code
+        pull = functools.partial(next, items, end)
+        while (item := self._run(prepare, pull)) is not end:
+            yield item
+            if not code.generators and code.calls >= _FIRST_CALLS:
                 yield from items
                 return
-            with swap:
-                chunk = _pull(items, _CHUNK_ITEMS)
 
-
-def _pull(items: Iterator[Any], count: int) -> list[Any]:
-    chunk, deadline = [], perf_counter() + _CHUNK_SECONDS
-    for item in items:
-        chunk.append(item)
-        if len(chunk) == count or perf_counter() > deadline:
-            break
-    return chunk
+    def iterate_source(self, start: Callable[[], Iterable[Any]], *, again: bool) -> Iterable[Any]:
+        """A source's first lap. `again` is for an extra pass, which starts as the first did."""
+        replay = _Turn(lambda generator: generator.handle.load(generator.as_found))
+        return self.iterate(0, start, replay if again else self._dice.outside)

@@ -1,10 +1,13 @@
 """Steps that call a function on each item."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from dataloader.errors import add_note
+from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run, group
 from dataloader.pipes.step import Step, check_found, refill
 from dataloader.seeding.sample import current
@@ -30,16 +33,19 @@ class _Calling(Step):
     ) -> Pairs:
         """(address, `fn(item)`) for each pair."""
         scope, enter, setting = run.scope(), current.set, run.setting
-        dice = run.dice(self.fn) if run.must_repeat else None
-        throw, cell = dice.throw if dice and dice.needed else None, scope.cell
+        roller = run.roller(self.fn, must_repeat=run.must_repeat)
+        free, cell = 0, scope.cell
         skip = setting.job.skip_errors if setting and may_skip else ()
         for address, item in pairs:
             cell[0] = (address,)
             enter(scope)
-            if throw:
-                throw(address)
             try:
-                result = fn(item)
+                if free or roller is None:
+                    free -= 1
+                    result = fn(item)
+                else:
+                    result = roller.call(address, fn, item)
+                    free = roller.take_free_calls()
             except skip as error:
                 assert setting is not None
                 setting.notes().skipped.append(
@@ -85,6 +91,9 @@ class FlatMap(_Calling):
     name = "flat_map"
 
     def produce(self, run: Run) -> Pairs:
+        return agreement.follow(run, self._flatten(run), "items", operator.itemgetter(1))
+
+    def _flatten(self, run: Run) -> Pairs:
         state = refill(run.state(0), self.source, run.recalled_input())
         counters, expand = state.counters, self._expander(run)
         for pair in itertools.chain(list(state.buffer), self.source.open(run.recalled_input())):
@@ -96,14 +105,14 @@ class FlatMap(_Calling):
             state.hold(None)
 
     def _expander(self, run: Run) -> Callable[[Address, Any, int], Pairs]:
-        scope, enter, dice = run.scope(), current.set, run.dice(self.fn)
-        guard = dice.guard if dice and dice.needed else None
+        scope, enter, roller = run.scope(), current.set, run.roller(self.fn)
 
         def expand(address: Address, item: Any, start: int) -> Pairs:
             scope.cell[0] = (address,)
             enter(scope)
             try:
-                items = guard(address, lambda: self.fn(item)) if guard else self.fn(item)
+                make = functools.partial(self.fn, item)
+                items = roller.iterate(address, make) if roller else make()
                 for number, inner in enumerate(itertools.islice(items, start, None), start):
                     yield (address, number), inner
                     enter(scope)

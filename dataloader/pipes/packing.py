@@ -1,6 +1,7 @@
 """Packing sequences into rows. A row's address has an (address, start, stop) for each piece."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,8 @@ class Pack(Step):
         )
         self._counting = np.arange(length + 1)
 
-    def outline(self) -> str:
-        return f"{super().outline()} in rows of {self.length}"
+    def outline(self, describe: Callable[[Any], str]) -> str:
+        return f"{super().outline(describe)} in rows of {self.length}"
 
     def produce(self, run: Run) -> Pairs:
         # After a row, at most one sequence is left over. The counter is how much of it went.

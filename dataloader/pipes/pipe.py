@@ -20,11 +20,15 @@ from dataloader.pipes import (
     sharding,
     shuffling,
     source,
+    splitting,
+    trial,
 )
 from dataloader.pipes.run import Run
 from dataloader.pipes.step import Step
 from dataloader.seeding import sample
+from dataloader.seeding.catalog import Held
 from dataloader.seeding.generators import draw_seed
+from dataloader.seeding.verdicts import Verdicts
 from dataloader.streams import Cursor, ManagedStream, Setting, shipping
 
 U = TypeVar("U")
@@ -115,10 +119,14 @@ class IterDataPipe(Step, ManagedStream[T_co]):
         return rest
 
     def open_in_loader(self, setting: Setting, state: Any, rest: bytes | None) -> Cursor:
-        return binding.open_in_loader(self, setting, state, rest)
+        return binding.PipeCursor(self, setting, state, rest)
 
-    def self_splitting_parts(self) -> list[Any]:
-        return binding.self_splitting_parts(self)
+    def leaves(self) -> list[Any]:
+        return [step for step in self.walk() if not step.inputs()]
+
+    def judge_sources(self, setting: Setting, held: list[Held]) -> Verdicts:
+        shared = [source for source in self.leaves() if not splitting.splits_itself(source)]
+        return trial.judge_sources(shared, setting, held)
 
     def map(self, fn: Callable[[T_co], U]) -> "IterDataPipe[U]":
         """`fn(item)` for each item. The loader's `skip_errors` covers `fn`."""
@@ -190,8 +198,8 @@ class IterDataPipe(Step, ManagedStream[T_co]):
 class IterableWrapper(source.Source, IterDataPipe[T_co]):
     """The start of a pipe: the items of any iterable, such as a list of files.
 
-    A source that picks its own part by worker info is not split again. If its code misleads about
-    that, say so with `splits_itself`.
+    A source that picks its own part by worker info is not split again. The loader checks that
+    while it runs, and raises if the source has to say so with `splits_itself`.
     """
 
 

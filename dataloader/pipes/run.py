@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dataloader.pipes.dice import Dice
+from dataloader.inspection.trail import Trail
+from dataloader.pipes.dice import Dice, Roller
 from dataloader.seeding import sample
 from dataloader.seeding.seeds import derive, keyed_rng
 from dataloader.streams import Setting
@@ -32,6 +33,8 @@ class State:
     """The buffer of a checkpoint, until its items are recalled."""
     attributes: dict[str, Any] | None = None
     """Those of a user's pipe, as they were after `reset()`."""
+    trail: Trail | None = None
+    """Of a source's items. It is reported as the last counter."""
 
     def hold(self, pair: Pair | None) -> None:
         """For a buffer of one."""
@@ -42,6 +45,8 @@ class State:
         buffer, length = self.buffer, len(self.buffer)
         slots = {slot: buffer[slot][0] for slot in self.changed if slot < length}
         self.changed.clear()
+        if self.trail:
+            self.counters[-1] = self.trail.mark().save()
         return tuple(self.counters), length + len(self.missing), slots
 
 
@@ -61,6 +66,8 @@ class Run:
     """Whether all workers run the step alike, and the items are dealt out later."""
     must_repeat: bool = False
     """Whether the step's items have to be the same if it makes them again."""
+    dice: Dice | None = None
+    resumed: bool = False
 
     @classmethod
     def load_states(cls, saved: dict[str, Any]) -> dict[str, State]:
@@ -76,9 +83,10 @@ class Run:
         """The input of a step that holds items across a checkpoint."""
         return replace(self.input(), must_repeat=True)
 
-    def dice(self, code: object, *, with_held: bool = True) -> Dice | None:
+    def roller(self, code: object, *, must_repeat: bool = True) -> Roller | None:
+        """What runs the user's `code` in a loader."""
         key = derive(self.key, self.path, self.laps)
-        return Dice(code, key, self.setting, with_held=with_held) if self.setting else None
+        return self.dice.roller(code, key, must_repeat=must_repeat) if self.dice else None
 
     def state(self, *counters: Any) -> State:
         """This step's state, with these counters if it is new."""

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run
 from dataloader.pipes.step import Step
 from dataloader.streams import Setting
@@ -31,7 +32,9 @@ class Shard(Step):
         return replace(run.input(), key=key, setting=setting, shared=True, must_repeat=True)
 
     def produce(self, run: Run) -> Pairs:
-        pairs = self.source.open(self._shared(run))
+        pairs = self.source.open(shared := self._shared(run))
+        if self.source.inputs():  # a source is checked by its items
+            pairs = agreement.follow(shared, pairs, "addresses", lambda pair: hash(pair[0]))
         return self._deal(run, pairs, self.setting) if self.setting else pairs
 
     def _deal(self, run: Run, pairs: Pairs, setting: Setting) -> Pairs:

@@ -1,18 +1,20 @@
 """A pipe's source."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from dataloader.engine.epoch_sync import call_set_epoch
+from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run
 from dataloader.pipes.step import Step, check_found
-from dataloader.replay import Trail, sequence_digest
+from dataloader.samplers import pull_from
 
 
 class _Uses:
     """Shared by the copies that the loader makes of a source."""
 
-    announced = opened = False
+    announced = opened = gave_items = False
 
 
 class Source(Step):
@@ -34,8 +36,8 @@ class Source(Step):
     def set_epoch(self, epoch: int) -> None:
         call_set_epoch(self.iterable, epoch, set())
 
-    def outline(self) -> str:
-        return sequence_digest(self.iterable) if isinstance(self.iterable, Sequence) else "source"
+    def outline(self, describe: Callable[[Any], str]) -> str:
+        return describe(self.iterable) if isinstance(self.iterable, Sequence) else "source"
 
     def snapshot(self) -> dict[str, Any]:
         return {}
@@ -49,24 +51,49 @@ class Source(Step):
         self._check_unused(self._uses.announced or self._uses.opened)
         self._uses.announced = True
 
+    def is_one_shot(self) -> bool:
+        """An iterator with an `__iter__` of its own may start afresh there."""
+        method = getattr(type(self.iterable), "__iter__", None)
+        may_rewind = isinstance(method, types.FunctionType) and method is not Iterator.__iter__
+        return isinstance(self.iterable, Iterator) and not may_rewind
+
     def _check_unused(self, used: bool) -> None:
-        if used and isinstance(self.iterable, Iterator):
-            raise RuntimeError(
-                f"{self!r} is an iterator, which can be read only once. Give IterableWrapper a "
-                "list, or an object whose __iter__ starts afresh."
-            )
+        if used and self.is_one_shot():
+            raise self._used_up()
+
+    def _used_up(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self!r} is an iterator, which can be read only once. Give IterableWrapper a "
+            "list, or an object whose __iter__ starts afresh."
+        )
 
     def generate(self) -> Iterable[Any]:
         self._check_unused(self._uses.opened)
         self._uses.opened = True
-        return self.iterable
+        is_iterator = isinstance(self.iterable, Iterator)
+        return self._unless_used_up() if is_iterator and not self.is_one_shot() else self.iterable
 
-    def numbered(self, run: Run, start: int, trail: Trail) -> Pairs:
-        if start and not run.setting and isinstance(self.iterable, Iterator):
-            return enumerate(self.iterable, start)  # it was pickled with its position
-        if type(self.iterable) in (list, tuple, range):  # no code that could draw numbers
-            return enumerate(self.iterable[start:] if start else self.iterable, start)  # type: ignore[index]
-        return super().numbered(run, start, trail)
+    def _unless_used_up(self) -> Iterator[Any]:
+        is_empty = True
+        for item in self.iterable:
+            is_empty, self._uses.gave_items = False, True
+            yield item
+        if is_empty and self._uses.gave_items:
+            raise self._used_up()
+
+    def produce(self, run: Run) -> Pairs:
+        counters, items = run.state(0, ()).counters, self.iterable
+        if type(items) in (list, tuple, range):  # no code that could draw numbers or differ
+            agreement.check_list(run, items)
+            rest = items[counters[0] :] if counters[0] else items  # type: ignore[index]
+        elif counters[0] and not run.setting and isinstance(items, Iterator):
+            rest = pull_from(items)  # it was pickled with its position
+        else:
+            yield from super().produce(run)
+            return
+        for pair in enumerate(rest, counters[0]):
+            counters[0] += 1
+            yield pair
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         if not isinstance(items := self.iterable, Sequence):

@@ -2,14 +2,16 @@
 
 import collections
 import copy
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+from dataloader import released
 from dataloader.errors import CheckpointError
+from dataloader.inspection.trail import Mark, Trail
+from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run, State
-from dataloader.replay import Marks, Trail
+from dataloader.replay import require_same
 from dataloader.seeding import sample
 from dataloader.seeding.catalog import held_in
 from dataloader.seeding.generators import generator_types
@@ -22,6 +24,7 @@ class Step:
 
     splits_itself: bool | None = None
     """Whether a source picks its own part for each worker. None lets its code tell."""
+    _pipe_seems_to_split = False  # set on the loader's copy, if that is only a guess
     splits_with_inputs = False
     """Whether it gives each item once in all when each worker has a part of its inputs."""
 
@@ -61,8 +64,9 @@ class Step:
         for source in self.inputs():
             yield from source.walk()
 
-    def outline(self) -> str:
-        return f"{type(self).__name__}({', '.join(source.outline() for source in self.inputs())})"
+    def outline(self, describe: Callable[[Any], str]) -> str:
+        inputs = ", ".join(source.outline(describe) for source in self.inputs())
+        return f"{type(self).__name__}({inputs})"
 
     def is_endless(self) -> bool:
         return self.splits_with_inputs and any(source.is_endless() for source in self.inputs())
@@ -73,6 +77,9 @@ class Step:
 
     def survives_a_crash(self) -> bool:
         return not self.is_source() and all(source.survives_a_crash() for source in self.inputs())
+
+    def is_one_shot(self) -> bool:
+        return False
 
     def count_pass(self) -> None:
         """Called in the parent when a loader is about to read this step."""
@@ -98,19 +105,27 @@ class Step:
         return {name: copies[type(v)](v) if type(v) in copies else v for name, v in own}
 
     def produce(self, run: Run) -> Pairs:
-        counters = run.state(0, ()).counters  # items given, and their trail
-        trail = Trail(counters[1])
-        for pair in self.numbered(run, counters[0], trail):
-            counters[0], counters[1] = pair[0] + 1, trail.marks
+        state = run.state(0, ())  # items given, and their checksums
+        counters, trail = state.counters, Trail()
+        pairs = agreement.follow_source(run, self.numbered(run), trail, self._pipe_seems_to_split)
+        if counters[0]:
+            _replay(pairs, state, trail)
+        state.trail = trail
+        for pair in pairs:
+            counters[0] += 1
             yield pair
 
-    def numbered(self, run: Run, start: int, trail: Trail) -> Pairs:
+    def numbered(self, run: Run, *, again: bool = False) -> Pairs:
+        """`again` is for an extra pass."""
         scope = run.scope()
         sample.current.set(scope)
-        dice = run.dice(self, with_held=run.shared or len(list(self.walk())) > 1)
-        items = dice.guard(0, self.generate) if dice else iter(self.generate())
-        items = trail.follow(items, functools.partial(_report, run))
-        for pair in enumerate(itertools.islice(items, start, None), start):
+        if (roller := run.roller(self)) is None:
+            items = self.generate()
+        elif self.inputs() or any(run.laps):
+            items = roller.iterate(0, self.generate)
+        else:
+            items = roller.iterate_source(self.generate, again=again)
+        for pair in enumerate(items):
             yield pair
             sample.current.set(scope)
 
@@ -118,16 +133,24 @@ class Step:
         """The items at `addresses`, with as little reading as can be."""
         found = survey({"source": self}, shallow=True)
         handles = [held.handle for held in held_in(found.generators, origin=False)]
+        others = [handle for handle in handles if not (run.dice and run.dice.tracks(handle))]
         # This extra pass must leave the source as it found it, for the pass that counts.
-        with Swap([*handles, *pass_counters(found).values()], remember=False):
+        with Swap([*others, *pass_counters(found).values()], remember=False):
             self.reset()
-            pairs = itertools.islice(self.numbered(run, 0, Trail()), max(addresses) + 1)
+            pairs = itertools.islice(self.numbered(run, again=True), max(addresses) + 1)
             return check_found({at: item for at, item in pairs if at in addresses}, addresses, self)
 
 
-def _report(run: Run, marks: Marks) -> None:
-    if run.setting and run.shared and run.setting.job.num_workers > 1:
-        run.setting.notes().trails[f"{run.path} {run.laps}"] = marks
+def _replay(pairs: Pairs, state: State, trail: Trail) -> None:
+    """Read a source up to where `state` stands. `trail` follows `pairs`."""
+    count, saved = state.counters
+    if state.trail:  # of a pipe that was pickled
+        saved = list(state.trail.mark().save())
+    older = None if saved and type(saved[0]) is int else released.Trail(saved)
+    for _, item in itertools.islice(pairs, count):
+        if older:
+            older.add(item)
+    require_same(older.agrees() if older else trail.mark().agrees(Mark.load(saved)))
 
 
 def refill(state: State, source: Step, run: Run) -> State:

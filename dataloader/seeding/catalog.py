@@ -1,14 +1,11 @@
 """The generators that a loader's dataset holds, each with the state that it was first seen in."""
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from dataloader.seeding.generators import Handle, global_handles, handle_of, is_kept
 from dataloader.seeding.search import Sighting, Survey, scan_heap
-
-logger = logging.getLogger("dataloader")
 
 FEW = 64
 """Up to this many generators are re-seeded before each batch; more, once per worker and epoch."""
@@ -23,6 +20,19 @@ class Held:
     """A hash of its first state. Seeds depend on it, so the user's seed matters and twins stay."""
     kept: bool = False
     of_library: bool = False
+    last_seen: str = ""
+    """A hash of the state that the user last left it in."""
+
+    @property
+    def name(self) -> str:
+        return self.path or self.origin
+
+    def notice_change(self) -> bool:
+        """If the user has changed its state, that counts as its first state from now on."""
+        before, self.last_seen = self.last_seen, self.handle.fingerprint()
+        if self.last_seen != before:
+            self.origin = self.last_seen
+        return self.last_seen != before
 
 
 def held_in(sightings: list[Sighting], origin: bool = True) -> list[Held]:
@@ -34,7 +44,7 @@ def held_in(sightings: list[Sighting], origin: bool = True) -> list[Held]:
             paths[path] += 1
             unique = f"{path}#{paths[path]}" if path and paths[path] > 1 else path
             first = handle.fingerprint() if origin else ""
-            found[id(handle.core)] = Held(handle, unique, first, is_kept(handle), of_library)
+            found[id(handle.core)] = Held(handle, unique, first, is_kept(handle), of_library, first)
     for handle in global_handles().values():
         found.pop(id(handle.core), None)
     return list(found.values())
@@ -48,6 +58,7 @@ class Catalog:
         self._saved_keeps: set[str] = set()
         self.origins: dict[str, str] = {}
         """By path, for checkpoints."""
+        self._at_loading: dict[str, str] = {}
 
     def update(self, found: Survey, *, scan: bool) -> None:
         """Take stock anew. The heap is scanned only once."""
@@ -61,13 +72,27 @@ class Catalog:
             name = held.path if held.path in self._saved_origins else held.origin
             held.kept |= name in self._saved_keeps
             if before := known.get(id(held.handle.core)):
-                held.origin, held.kept = before.origin, held.kept or before.kept
-            held.origin = self._saved_origins.get(held.path, held.origin)
-        self._saved_origins, self._saved_keeps = {}, set()
-        named = [held for held in self.to_reseed() if held.path]
+                held.kept |= before.kept
+                held.origin = before.origin if held.last_seen == before.last_seen else held.origin
+            if self._at_loading.get(held.path, held.last_seen) == held.last_seen:
+                held.origin = self._saved_origins.get(held.path, held.origin)
+        self._saved_origins, self._saved_keeps, self._at_loading = {}, set(), {}
+        self._list_origins()
+
+    def _list_origins(self) -> None:
+        named = self.named()
         self.origins = {held.path: held.origin for held in named} if len(named) <= FEW else {}
-        if scan and (fresh := [held.path for held in named if id(held.handle.core) not in known]):
-            logger.info("re-seeding %d held generators: %s", len(fresh), ", ".join(fresh[:FEW]))
+
+    def changes(self) -> dict[str, Any]:
+        """For workers that live on: the states that the user has changed since the last look."""
+        named = [held for held in self.held if held.path and not held.of_library]
+        changed = {held.path: held.handle.export() for held in named if held.notice_change()}
+        self._list_origins()
+        return changed
+
+    def named(self) -> list[Held]:
+        """Those that may be re-seeded and that the dataset reaches."""
+        return [held for held in self.to_reseed() if held.path]
 
     def to_reseed(self) -> list[Held]:
         return [held for held in self.held if not held.kept and not held.of_library]
@@ -77,8 +102,14 @@ class Catalog:
         runs_on = any(held.path and (held.kept or held.of_library) for held in self.held)
         return not runs_on and len(self.to_reseed()) <= FEW
 
-    def load(self, origins: dict[str, str]) -> None:
+    def load(self, origins: dict[str, str], found: Survey) -> None:
+        """Take first states from a checkpoint. Those in `found` lose them if they are changed."""
         self.origins = self._saved_origins = dict(origins)
+        self._at_loading = {held.path: held.last_seen for held in held_in(found.generators)}
+
+    def keep_origins(self) -> None:
+        """The saved epoch goes on, and needs the numbers that it began with."""
+        self._at_loading = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process has other objects, and takes stock of them by itself."""

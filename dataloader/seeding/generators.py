@@ -2,9 +2,12 @@
 
 import array
 import base64
+import copy
+import ctypes
 import hashlib
 import random
 import types
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +16,9 @@ from dataloader.bridge import torch_support
 from dataloader.seeding.seeds import KeyedSequence
 
 _ODD = 0x9E3779B1
+_HORIZON, _STRETCH = 1 << 22, 1 << 14  # words of output to search, in all and at a time
+_TWISTER_BYTES = 625 * 4
+_STAND_IN = np.random.PCG64(0)
 G = TypeVar("G")
 
 
@@ -45,8 +51,37 @@ class Handle:
         """Advance the generator, for a seed."""
         raise NotImplementedError
 
+    def position(self) -> object:
+        """A value that changes whenever the generator is used."""
+        return self.save()
+
+    def raw(self, words: int) -> bytes:
+        """Advance the generator, for its plain output."""
+        raise NotImplementedError
+
+    def flip_spare_bit(self) -> None:
+        """Change a bit of the state that no number depends on, if there is one.
+
+        Seeding the generator then shows, even if that is with the seed that it had.
+        """
+
     def fingerprint(self) -> str:
+        """What seeds are derived from."""
         return hashlib.blake2b(repr(self.export()).encode(), digest_size=8).hexdigest()
+
+    def follows_from(self, earlier: Any) -> bool:
+        """Whether it has come from the saved state `earlier` by drawing, and not by seeding."""
+        now = self.save()
+        upcoming = self.raw(8)[:16]
+        self.load(earlier)
+        try:
+            window = b""
+            for _ in range(_HORIZON // _STRETCH):
+                if upcoming in (window := window[-16:] + self.raw(_STRETCH)):
+                    return True
+            return False
+        finally:
+            self.load(now)
 
 
 def narrow_seed(key: int, step: int) -> int:
@@ -57,9 +92,13 @@ def to_text(data: Any) -> str:
     return base64.b64encode(data).decode()
 
 
+_seed_twister = random.Random.__base__.seed  # type: ignore[union-attr]
+
+
 class _Python(Handle):
     def reseed(self, key: int, step: int) -> None:
-        random.Random.seed(self.core, step << 64 | key)
+        _seed_twister(self.core, step << 64 | key)
+        object.__setattr__(self.core, "gauss_next", None)
 
     def save(self) -> Any:
         return random.Random.getstate(self.core)
@@ -78,6 +117,14 @@ class _Python(Handle):
     def draw(self) -> int:
         return int(self.core.getrandbits(62))
 
+    def raw(self, words: int) -> bytes:
+        return random.Random.getrandbits(self.core, 32 * words).to_bytes(4 * words, "little")
+
+    def flip_spare_bit(self) -> None:
+        version, words, gauss = self.save()
+        if words[-1]:  # the first word has been given out, and only its top bit matters now
+            self.load((version, (words[0] ^ 1, *words[1:]), gauss))
+
 
 class _Bits(Handle):
     """A bit generator, on its own or inside an `np.random.Generator`."""
@@ -86,12 +133,24 @@ class _Bits(Handle):
         _initialise(self.core, KeyedSequence(key, step))
 
     def save(self) -> Any:
-        return self.core.seed_seq, self.core.state
+        return self.core.seed_seq, self._spawned(), self.core.state
+
+    def _spawned(self) -> int:
+        return getattr(self.core.seed_seq, "n_children_spawned", 0)
 
     def load(self, saved: Any) -> None:
-        if self.core.seed_seq is not saved[0]:
-            _initialise(self.core, saved[0])
-        self.core.state = saved[1]
+        sequence, spawned, state = saved
+        if getattr(sequence, "n_children_spawned", 0) != spawned:
+            sequence = _before_spawning(sequence, spawned)
+        if self.core.seed_seq is not sequence:
+            _initialise(self.core, sequence)
+        self.core.state = state
+
+    def position(self) -> object:
+        return _position_of(self.core), self._spawned()
+
+    def raw(self, words: int) -> bytes:
+        return self.core.random_raw(words).tobytes()  # type: ignore[no-any-return]
 
     def export(self) -> Any:
         return _plain(self.core.state)
@@ -101,6 +160,21 @@ class _Bits(Handle):
 
     def draw(self) -> int:
         return int(self.core.random_raw()) >> 2
+
+
+def _position_of(bits: Any) -> object:
+    if type(bits) is np.random.MT19937:  # a hundred times as fast as its `state`
+        return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+    return _plain(bits.state)
+
+
+def _before_spawning(sequence: Any, spawned: int) -> Any:
+    if type(sequence) is np.random.SeedSequence:
+        state: dict[str, Any] = {**sequence.state, "n_children_spawned": spawned}
+        return np.random.SeedSequence(**state)
+    earlier = copy.copy(sequence)
+    earlier.n_children_spawned = spawned
+    return earlier
 
 
 def _initialise(bits: Any, sequence: Any) -> None:
@@ -119,24 +193,53 @@ class _Legacy(Handle):
             np.random.RandomState.seed(self.core, narrow_seed(key, step))
         else:
             _initialise(bits, KeyedSequence(key, step))
-            self.load(bits.state)  # drops a cached Gaussian
+            self._set(bits.state)  # drops a cached Gaussian
 
     def save(self) -> Any:
-        return np.random.RandomState.get_state(self.core, legacy=False)
+        """NumPy takes 50 µs to read a twister, so a stand-in takes its place for the Gaussian."""
+        if type(bits := self.core._bit_generator) is not np.random.MT19937:
+            return self._get()
+        return _position_of(bits), self._with_stand_in(self._get)
 
     def load(self, saved: Any) -> None:
-        if saved["bit_generator"] == "MT19937":  # NumPy reads a list ten times as fast
-            saved = saved | {"state": saved["state"] | {"key": saved["state"]["key"].tolist()}}
-        np.random.RandomState.set_state(self.core, saved)
+        if type(saved) is dict:
+            return self._set(saved)
+        self._with_stand_in(self._set, saved[1])
+        ctypes.memmove(self.core._bit_generator.ctypes.state_address, saved[0], _TWISTER_BYTES)
+
+    def _with_stand_in(self, method: Callable[..., Any], *args: Any) -> Any:
+        bits = self.core._bit_generator
+        try:
+            self.core._bit_generator = _STAND_IN  # draws go through a pointer that stays
+            return method(*args)
+        finally:
+            self.core._bit_generator = bits
+
+    def _get(self) -> Any:
+        return np.random.RandomState.get_state(self.core, legacy=False)
+
+    def _set(self, state: Any) -> None:
+        np.random.RandomState.set_state(self.core, state)
 
     def export(self) -> Any:
-        return _plain(self.save())
+        return _plain(self._get())
 
     def restore(self, exported: Any) -> None:
-        self.load(_from_plain(exported))
+        self._set(_from_plain(exported))
 
     def draw(self) -> int:
         return int(self.core.randint(1 << 62, dtype=np.int64))
+
+    def position(self) -> object:
+        return _position_of(self.core._bit_generator)
+
+    def raw(self, words: int) -> bytes:
+        return _Bits(self.core._bit_generator).raw(words)
+
+    def flip_spare_bit(self) -> None:
+        if (saved := self._get())["bit_generator"] == "MT19937" and saved["state"]["pos"]:
+            saved["state"]["key"][0] ^= 1
+            self._set(saved)
 
 
 def _plain(state: Any) -> Any:

@@ -1,61 +1,151 @@
 """Which generators a worker re-seeds, when, and from what."""
 
-import dis
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dataloader.bridge import torch_support
 from dataloader.engine.messages import Epoch, Job
+from dataloader.seeding import native
 from dataloader.seeding.catalog import FEW, Held, held_in
 from dataloader.seeding.generators import Handle, global_handles
 from dataloader.seeding.search import Survey, survey
 from dataloader.seeding.seeds import derive, epoch_step
 from dataloader.seeding.tape import pass_counters
-from dataloader.streams import ManagedStream, splits_itself
+from dataloader.seeding.verdicts import Use, Verdicts
 
 
 class Reseeder:
-    """For an indexed dataset: makes each batch a function of (seed, epoch, rank, batch number)."""
+    """For an indexed dataset: makes each batch a function of (seed, epoch, rank, batch number).
+
+    An epoch goes through `put_back`, `begin`, the first time `run_hook`, and then `start`.
+    """
 
     def __init__(self, job: Job, worker: int) -> None:
         self._job, self._worker = job, worker
-        self._held = job.catalog.to_reseed() if job.reseed and job.seeded else []
+        self.candidates = job.catalog.to_reseed() if job.reseed and job.seeded else []
+        """The held generators that it re-seeds if they make noise."""
+        self.active: list[Held] = []
         self._known = {id(held.handle.core): held for held in job.catalog.held}
-        self._users: dict[str, Handle] = {}  # seeded or made by worker_init_fn
-        self._each_batch: list[tuple[Callable[[int, int], None], int]] = []
+        self._users: dict[str, Handle | None] = {}  # seeded or made by worker_init_fn
+        self._before_hook: dict[str, Any] = {}  # of the candidates that it has moved
+        self._as_found: list[tuple[Held, Any]] = []
+        self._learned = Verdicts()
+        self._each_batch: list[tuple[native.Reseed, int]] = []
 
     def handles(self) -> list[Handle]:
         """All that it re-seeds."""
-        return [*self._globals().values(), *(held.handle for held in self._held)]
+        return [*self._globals().values(), *(held.handle for held in self._choose())]
 
     def _globals(self) -> dict[str, Handle]:
         handles = global_handles() if self._job.seeded else {}
         return {name: handle for name, handle in handles.items() if name not in self._users}
 
-    def begin(self, epoch: Epoch) -> None:
-        """Give the worker numbers of its own for the epoch."""
+    def _natives(self, *, running: bool) -> dict[str, native.Reseed]:
+        found = native.native_generators(running=running) if self._job.num_workers else {}
+        return {name: reseed for name, reseed in found.items() if name not in self._users}
+
+    def put_back(self) -> None:
+        """Leave the held generators as they were before they were re-seeded."""
+        for held, saved in self._as_found:
+            held.handle.load(saved)
+        self._as_found, self.active = [], []
+        for held in self.candidates:
+            held.last_seen = held.handle.fingerprint()
+
+    def notice_changes(self, states: dict[str, Any]) -> None:
+        """Take over the states that the user has given, in the parent or through `set_epoch`."""
+        for held in self._known.values():
+            if held.path in states:
+                held.handle.restore(states[held.path])
+                held.last_seen = ""
+        for held in self.candidates:
+            held.notice_change()
+
+    def expect(self, epoch: Epoch) -> None:
         self._epoch = epoch
-        step = epoch.step ^ (self._worker * epoch.world_size + epoch.rank)
-        for name, handle in self._globals().items():
-            handle.reseed(derive("worker", name, epoch.seed), step)
-        if "torch" in self._globals():
-            torch_support().set_initial_seed(epoch.base_seed + self._worker)
-        self._begin_held(step)
+        self._step = epoch.step ^ (self._worker * epoch.world_size + epoch.rank)
+
+    def begin(self) -> None:
+        """Give the global generators numbers of the worker's own for the epoch."""
+        reseeds = {name: handle.reseed for name, handle in self._globals().items()}
+        for name, reseed in (reseeds | self._natives(running=False)).items():
+            reseed(derive("worker", name, self._epoch.seed), self._step)
+        if "torch" in reseeds:
+            torch_support().set_initial_seed(self._epoch.base_seed + self._worker)
+
+    def run_hook(self, hook: Callable[[int], object]) -> None:
+        """The hook finds the held generators as they were. What it seeds or makes is the user's."""
+        saved = [held.handle.save() for held in self.candidates]
+        for held in self.candidates:
+            held.handle.flip_spare_bit()
+        opencv = native.next_of_opencv()
+        self.begin()
+        shared = {name: (handle, handle.export()) for name, handle in self._globals().items()}
+        marked = [held.handle.position() for held in self.candidates]
+        hook(self._worker)
+        self._users = {name: h for name, (h, before) in shared.items() if h.export() != before}
+        if opencv is not None and opencv != native.next_of_opencv():
+            self._users[native.OPENCV] = None
+        if "torch" in self._users:
+            self._users[native.CUDA] = None
+        for held, state, position in zip(self.candidates, saved, marked, strict=True):
+            if held.handle.position() == position:
+                held.handle.load(state)
+            else:
+                self._before_hook[held.name] = state
+                self._users[held.name] = held.handle
+        self._users |= {held.path: held.handle for held in self._newcomers(self._survey())}
+
+    def not_seeded_by_hook(self) -> list[Held]:
+        """The candidates, without those that the hook has seeded. It may take milliseconds."""
+        return [held for held in self.candidates if not self._was_seeded(held)]
+
+    def _was_seeded(self, held: Held) -> bool:
+        if (before := self._before_hook.get(held.name)) is None:
+            return False
+        handle, now = held.handle, held.handle.save()
+        position = handle.position()
+        handle.load(before)
+        as_before = handle.position() == position
+        handle.load(now)
+        return as_before or not handle.follows_from(before)
+
+    def use_of(self, held: Held) -> Use:
+        use = max(self._epoch.verdicts[held.name], self._learned[held.name])
+        return Use.SET_UP if use == Use.UNSEEN and held.name in self._before_hook else use
+
+    def learn(self, verdicts: Verdicts) -> None:
+        self._learned |= verdicts
+
+    def _choose(self) -> list[Held]:
+        return [held for held in self.candidates if self.use_of(held) != Use.SET_UP]
+
+    def start(self, warm_up: Callable[[], object] = lambda: None) -> None:
+        """Take over the held generators that make noise, once `warm_up` has had them."""
+        self.active = self._choose()
+        if self._job.num_workers:  # in the caller, they are put back after each batch
+            self._as_found = [(held, held.handle.save()) for held in self.active]
+        warm_up()
+        self._seed_for_epoch()
         self.plan()
 
-    def _begin_held(self, step: int) -> None:
-        for held in self._held:
-            held.handle.reseed(derive("worker", held.origin, self._epoch.seed), step)
+    def _seed_for_epoch(self) -> None:
+        for held in self.active:
+            held.handle.reseed(derive("worker", held.origin, self._epoch.seed), self._step)
+
+    def for_each_batch(self) -> list[Held]:
+        if len(self.active) <= FEW:
+            return self.active
+        named = [held for held in self.active if held.path]
+        return named if len(named) <= FEW else []
 
     def plan(self) -> None:
         """Work out the keys for `before_batch`. Call it when there are new generators."""
-        held = self._held
-        if len(held) > FEW:
-            held = [one for one in held if one.path]
-            held = held if len(held) <= FEW else []
-        named = [*self._globals().items(), *((one.origin, one.handle) for one in held)]
-        self._each_batch = [(h.reseed, derive(name, self._epoch.seed)) for name, h in named]
+        held = [(one.origin, one.handle) for one in self.for_each_batch()]
+        named = *self._globals().items(), *held
+        reseeds: list[tuple[str, native.Reseed]] = [(name, one.reseed) for name, one in named]
+        reseeds += self._natives(running=True).items()
+        self._each_batch = [(reseed, derive(name, self._epoch.seed)) for name, reseed in reseeds]
 
     def before_batch(self, number: int) -> None:
         epoch = self._epoch
@@ -63,97 +153,106 @@ class Reseeder:
         for reseed, key in self._each_batch:
             reseed(key, step)
 
-    def run_hook(self, hook: Callable[[int], object]) -> None:
-        """Whatever the hook seeds or makes is the user's from then on."""
-        named = self._globals() | {held.path or str(id(held)): held.handle for held in self._held}
-        before = {name: handle.export() for name, handle in named.items()}
-        hook(self._worker)
-        self._users = {name: h for name, h in named.items() if h.export() != before[name]}
-        self._users |= {held.path: held.handle for held in self._newcomers(self._survey())}
-        taken = {id(handle.core) for handle in self._users.values()}
-        self._held = [held for held in self._held if id(held.handle.core) not in taken]
-        self.plan()
+    def moved_in_batch(self, number: int, among: Iterable[Held]) -> list[Held]:
+        """Those that the batch which has just been made drew from."""
+        epoch, moved = self._epoch, []
+        for held in among:
+            saved, position = held.handle.save(), held.handle.position()
+            step = epoch.step ^ (number * epoch.world_size + epoch.rank)
+            held.handle.reseed(derive(held.origin, epoch.seed), step)
+            moved += [held] * (held.handle.position() != position)
+            held.handle.load(saved)
+        return moved
 
-    def adopt(self, found: Survey, *, by_state: bool) -> list[Handle]:
-        """Take on generators that have appeared since the worker started.
+    def find_new(self) -> list[Held]:
+        """The generators that have appeared since the last look, if they may be re-seeded."""
+        fresh = [h for h in self._newcomers(self._survey()) if not h.kept and not h.of_library]
+        return fresh if self._job.reseed and self._job.seeded else []
 
-        One made on first use has been drawn from differently in each worker, so its origin is its
-        path instead of its state. Twins still have equal states, and take the same path.
-        """
-        fresh = [held for held in self._newcomers(found) if not held.kept and not held.of_library]
-        if not (fresh and self._job.reseed and self._job.seeded):
-            return []
-        if not by_state:
-            first_paths: dict[str, str] = {}
-            for held in fresh:
-                held.origin = first_paths.setdefault(held.origin, held.path)
+    def add(self, fresh: list[Held]) -> None:
         replaced = {held.path for held in fresh}
-        self._held = [held for held in self._held if held.path not in replaced] + fresh
-        return [held.handle for held in fresh]
+        self.candidates = [held for held in self.candidates if held.path not in replaced] + fresh
+
+    def adopt(self, fresh: list[Held]) -> list[Held]:
+        """Take on generators in mid-epoch, and return those that are re-seeded from now on.
+
+        They have been drawn from differently in each worker, so the origin of each is its path
+        instead of its state. Twins still have equal states, and take the same path.
+        """
+        first_paths: dict[str, str] = {}
+        for held in fresh:
+            held.origin = first_paths.setdefault(held.origin, held.path)
+        self.add(fresh)
+        self.active = self._choose()
+        self.plan()
+        return [held for held in fresh if self.use_of(held) != Use.SET_UP]
 
     def _survey(self) -> Survey:
         return survey(self._job.roots(), shallow=True)
 
     def _newcomers(self, found: Survey) -> list[Held]:
-        fresh = [
-            held for held in held_in(found.generators) if id(held.handle.core) not in self._known
-        ]
-        self._known |= {id(held.handle.core): held for held in fresh}
+        sightings = held_in(found.generators, origin=False)
+        fresh = [held for held in sightings if id(held.handle.core) not in self._known]
+        for held in fresh:
+            held.origin = held.last_seen = held.handle.fingerprint()
+            self._known[id(held.handle.core)] = held
         return fresh
-
-    def on_worker_info(self) -> None:
-        """Called when the user's code asks for the worker's id."""
 
 
 class StreamReseeder(Reseeder):
-    """For a stream, whose generators may decide which samples come."""
+    """For a stream. Its generators may decide which samples come, so a doubt leaves them alone."""
 
     def __init__(self, job: Job, worker: int, found: Survey) -> None:
         super().__init__(job, worker)
-        if isinstance(job.dataset, ManagedStream):
-            parts = survey({"dataset": job.dataset.self_splitting_parts()}, shallow=True)
-            in_step = {id(held.handle.core) for held in held_in(parts.generators, origin=False)}
-            self._in_step = [held for held in self._held if id(held.handle.core) in in_step]
-        elif splits_itself(found) or _may_split(job.worker_init_fn, job.dataset):
-            self._in_step = self._held
-        else:
-            self._in_step = []
-        in_step = set(map(id, self._in_step))
-        self._held = [held for held in self._held if id(held) not in in_step]
-        self._as_found = [(held, held.handle.save()) for held in self._held]
-        self._as_begun: list[tuple[Held, Any]] = []
-        self._too_late: list[str] = []
         self._counters = pass_counters(found)
+        self._as_begun: dict[str, object] = {}
+        self._states_as_begun: list[tuple[Held, Any]] = []
+        self._too_late: list[str] = []
 
-    def _begin_held(self, step: int) -> None:
-        if isinstance(
-            self._job.dataset, ManagedStream
-        ):  # it sees to agreement where that is needed
-            super()._begin_held(step)
-        else:  # with neither the rank nor the loader's seed, so that ranks that agreed still agree
-            step = epoch_step(self._epoch.agreed_number()) ^ self._worker
-            for held in self._held:
-                held.handle.reseed(derive("stream", held.origin), step)
-        self._as_begun = [(held, held.handle.export()) for held in self._held + self._in_step]
+    def _choose(self) -> list[Held]:
+        if (tape := self._released_tape()) is not None:
+            unrecorded = (held for held in self.candidates if held.path not in tape)
+            return [held for held in unrecorded if held.name not in self._users]
+        return [held for held in self.candidates if self.use_of(held) == Use.NOISE]
+
+    def _released_tape(self) -> dict[str, Any] | None:
+        """A state of version 1 recorded the generators that were not re-seeded."""
+        tape = (self._epoch.position or {}).get("tape")
+        return tape[0] if self._epoch.released and tape else None
+
+    def _seed_for_epoch(self) -> None:
+        # With neither the rank nor the loader's seed, so that ranks that agreed still agree.
+        step = epoch_step(self._epoch.agreed_number()) ^ self._worker
+        for held in self.active:
+            held.handle.reseed(derive("stream", held.origin), step)
 
     def plan(self) -> None:
-        if isinstance(self._job.dataset, ManagedStream):  # its order does not hang on these
-            super().plan()
+        pass
 
-    def _drawn(self, among: list[Held]) -> list[str]:
-        ids = set(map(id, among))
-        moved = (h for h, state in self._as_begun if id(h) in ids and h.handle.export() != state)
+    def mark_start(self) -> None:
+        self._as_begun = {held.name: held.handle.position() for held in self.candidates}
+        if self._epoch.report_opening:
+            self._states_as_begun = [(held, held.handle.save()) for held in self.candidates]
+
+    def rewind(self) -> None:
+        """In a throwaway process, to read the stream's opening again."""
+        for held, saved in self._states_as_begun:
+            held.handle.load(saved)
+
+    def left_to_sources(self) -> frozenset[int]:
+        return frozenset()
+
+    def _drawn(self, among: Iterable[Held]) -> list[str]:
+        begun = ((held, self._as_begun.get(held.name)) for held in among)
+        moved = (held for held, then in begun if then and held.handle.position() != then)
         return [held.path or "a global" for held in moved]
 
-    def on_worker_info(self) -> None:
-        managed = isinstance(self._job.dataset, ManagedStream)
-        if not self._held or managed or self._job.num_workers < 2:
-            return
-        self._too_late = self._drawn(self._held)
-        for held, saved in self._as_found:
-            held.handle.load(saved)
-        self._held, self._in_step = [], self._in_step + self._held
-        self._as_begun = [(held, held.handle.export()) for held in self._in_step]
+    def on_splitting(self) -> None:
+        """The stream has asked which worker it is in, which it did not do for its first items."""
+        if self.active and self._job.num_workers > 1:
+            self._too_late = self._drawn(self.active)
+            self.put_back()
+            self.mark_start()
 
     def check(self) -> None:
         if self._too_late:
@@ -164,31 +263,55 @@ class StreamReseeder(Reseeder):
             )
 
     def advice(self) -> str | None:
-        if self._job.num_workers < 2 or not (drawn := self._drawn(self._in_step)):
+        job, active = self._job, set(map(id, self.active))
+        left = [h for h in self.candidates if id(h) not in active and h.name not in self._users]
+        repeats = job.num_workers > 1 or (job.num_workers == 1 and not job.persistent)
+        if not repeats or not (drawn := self._drawn(left)):
             return None
         return (
-            f"The stream splits itself among workers, so {', '.join(drawn)} gives the same numbers "
-            "in all of them. That is right for shuffling; for noise, draw from sample_rng()."
+            f"The stream draws from {', '.join(drawn)}, which is left as it is and so gives the "
+            f"same numbers in every {'worker' if job.num_workers > 1 else 'epoch'}. That is right "
+            "for an order or a split. For noise, draw from sample_rng()."
         )
 
     def unmanaged(self) -> dict[str, Handle]:
         """The generators that a resumed epoch cannot seed again, and so has to record."""
-        managed = set(map(id, self._held))
-        others = [h for h in self._job.catalog.held if id(h) not in managed]
-        users = {f"hook:{name}": h for name, h in self._users.items() if not name.isdigit()}
-        theirs = {id(handle.core) for handle in users.values()}
-        named = {h.path: h.handle for h in others if h.path and id(h.handle.core) not in theirs}
+        managed = {id(held.handle.core) for held in self.active}
+        users = {
+            f"hook:{name}": handle
+            for name, handle in self._users.items()
+            if handle and id(handle.core) not in managed
+        }
+        managed |= {id(handle.core) for handle in users.values()}
+        others = (h for h in self._known.values() if h.path and id(h.handle.core) not in managed)
+        named = {held.path: held.handle for held in others}
         return (named if len(named) <= FEW else {}) | users | self._counters
 
 
-def _may_split(hook: Any, dataset: Any) -> bool:
-    """Whether a hook could tell a stream its part without worker info: it has the worker's id."""
-    if hook is None:
-        return False
-    if id(dataset) in survey({"hook": hook}, shallow=True).seen:
-        return True
-    while isinstance(hook, functools.partial):
-        hook = hook.func
-    code = getattr(hook, "__code__", None)
-    stores = "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR"
-    return code is None or any(step.opname in stores for step in dis.get_instructions(code))
+class PipeReseeder(StreamReseeder):
+    """For a pipe, whose steps see to agreement where it is needed. See `pipes.dice`."""
+
+    def _choose(self) -> list[Held]:
+        left = self.left_to_sources()
+        return [
+            held
+            for held in self.candidates
+            if id(held.handle.core) not in left and self.use_of(held) != Use.SET_UP
+        ]
+
+    def left_to_sources(self) -> frozenset[int]:
+        """The ids of the cores that a source holds and that are not known to make only noise."""
+        found = survey({"sources": self._job.dataset.leaves()}, shallow=True)
+        cores = {id(held.handle.core) for held in held_in(found.generators, origin=False)}
+        tape = self._released_tape()
+        return frozenset(
+            id(held.handle.core)
+            for held in self._job.catalog.named()
+            if id(held.handle.core) in cores
+            and (self.use_of(held) != Use.NOISE if tape is None else held.path in tape)
+        )
+
+    _seed_for_epoch, plan = Reseeder._seed_for_epoch, Reseeder.plan
+
+    def on_splitting(self) -> None:
+        pass

@@ -2,6 +2,7 @@
 
 import enum
 import gc
+import io
 import itertools
 import logging
 import sys
@@ -14,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataloader.seeding import inspection
+from dataloader.inspection import objects as inspection
+from dataloader.inspection.objects import class_name, is_plain_code, keeps_own_generators
 from dataloader.seeding.generators import generator_types
-from dataloader.seeding.inspection import class_name, is_plain_code, keeps_own_generators
 from shm import Storage
 from shm.leases import Lease
 from shm.segment import root_of
@@ -27,6 +28,7 @@ _HUGE = 50_000
 _CODE_DEPTH = 3  # how many globals deep to follow code; the heap scan covers the rest
 
 _ATOMS = frozenset(map(id, (str, bytes, int, float, bool, complex, type(None), range, bytearray)))
+_FILE = io.IOBase.__base__  # what files derive from; `io.IOBase` would run their code
 _CONTAINERS = dict, list, tuple, set, frozenset, deque
 _OUR_STATE = (
     "dataloader.engine.",
@@ -65,12 +67,15 @@ class Survey:
     counting_parts: dict[str, Any] = field(default_factory=dict)
     """Those that have an `epoch` but no `set_epoch`, and so may count their own passes."""
     instances: dict[str, Any] = field(default_factory=dict)
-    """The instances of classes outside the standard library, NumPy and torch."""
+    """Whatever has attributes of its own, by path."""
+    files: list[io.IOBase] = field(default_factory=list)
     classes: list[type] = field(default_factory=list)
     instantiated: set[str] = field(default_factory=set)
     """The dotted names of the classes that have instances here."""
     names: set[str] = field(default_factory=set)
     """The globals and attributes that the code names."""
+    modules: set[str] = field(default_factory=set)
+    """The modules among those, each with a dot after its name."""
     seen: dict[int, Any] = field(default_factory=dict)
 
 
@@ -94,7 +99,11 @@ class _Kind:
             self.container: Any = next((c for c in _CONTAINERS if issubclass(cls, c)), None)
             self.fields = inspection.fields_of(cls)
             self.has_epoch = inspection.defines(cls, "set_epoch")
-            self.indexed = not is_plain_code(self.name) and inspection.defines(cls, "__getitem__")
+            self.indexed = not inspection.is_plain_class(cls) and all(
+                inspection.defines(cls, method) for method in ("__getitem__", "__len__")
+            )
+            self.is_file = any(base is _FILE for base in inspection.bases(cls))
+            self.needs_visit = self.has_epoch or self.is_file
 
     def _find_role(self, generators: tuple[type, ...]) -> _Role:
         ours = self.name.startswith(_OUR_STATE)
@@ -110,20 +119,23 @@ class _Kind:
         return next((role for base, role in roles if issubclass(self.cls, base)), _Role.HOLDER)
 
 
-def survey(roots: dict[str, Any], *, shallow: bool = False) -> Survey:
-    """Walk from `roots`. A `shallow` walk leaves large containers out, and so their pages alone."""
-    return _Walk(shallow).run(roots)
+def survey(roots: dict[str, Any], *, shallow: bool = False, code: bool = True) -> Survey:
+    """Walk from `roots`. A `shallow` walk leaves large containers out, and so their pages alone.
+
+    With `code`, it goes on to the globals that functions name.
+    """
+    return _Walk(shallow, _CODE_DEPTH if code else 0).run(roots)
 
 
 class _Walk:
-    def __init__(self, shallow: bool) -> None:
+    def __init__(self, shallow: bool, depth: int) -> None:
         self._shallow = shallow
         self._generators = generator_types()
         self._kinds: dict[int, _Kind] = {}
         self._found = Survey()
         self._visits = 0
         # Data goes first, so that a generator is named by an attribute if it can be.
-        self._queues: list[deque[tuple[str, Any, bool]]] = [deque() for _ in range(_CODE_DEPTH + 1)]
+        self._queues: list[deque[tuple[str, Any, bool]]] = [deque() for _ in range(depth + 1)]
         self._depth = 0
 
     def run(self, roots: dict[str, Any]) -> Survey:
@@ -138,7 +150,7 @@ class _Walk:
         return self._found
 
     def _add(self, edges: Iterable[tuple[str, Any]], owner: str = "", deeper: bool = False) -> None:
-        if (depth := self._depth + deeper) <= _CODE_DEPTH:
+        if (depth := self._depth + deeper) < len(self._queues):
             of_library = keeps_own_generators(owner)
             self._queues[depth].extend(
                 (path, obj, of_library) for path, obj in edges if id(type(obj)) not in _ATOMS
@@ -183,6 +195,8 @@ class _Walk:
             self._found.epoch_parts[path] = obj
         if kind.indexed:
             self._found.indexed_parts[path] = obj
+        if kind.is_file:
+            self._found.files.append(obj)
         self._visits += 1
         if self._visits > _PATIENCE or (kind.container and kind.container.__len__(obj) > _WIDE):
             if not self._shallow:
@@ -192,8 +206,10 @@ class _Walk:
                 )
             return
         named = inspection.attributes(obj, kind.fields)
-        if not is_plain_code(kind.name):
+        if named:
             self._found.instances[path] = obj
+        if "set_epoch" in named:
+            self._found.epoch_parts[path] = obj
         if type(named.get("epoch")) is int and not kind.has_epoch:
             self._found.counting_parts[path] = obj
         self._add(((f"{path}.{n}", o) for n, o in named.items() if type(n) is str), kind.name)
@@ -208,8 +224,9 @@ class _Walk:
             self._add((path, other) for other in gc.get_referents(obj) if type(other) is not dict)
 
     def _visit_class(self, cls: type) -> None:
-        if is_plain_code(name := class_name(cls)):
+        if inspection.is_plain_class(cls):
             return
+        name = class_name(cls)
         self._found.classes.append(cls)
         members = list(inspection.namespace(cls).items())
         self._add(((f"{name}.{key}", value) for key, value in members), name)
@@ -222,26 +239,28 @@ class _Walk:
             self._add((f"{path}.{name}", value) for value in gc.get_referents(cell))
         defaults = function.__defaults__, function.__kwdefaults__, function.__dict__
         self._add((f"{path}.defaults", held) for held in defaults if held)
-        if not is_plain_code(prefix := _module_name(function.__globals__)):
+        if not is_plain_code(_module_name(function.__globals__)):
             names = inspection.names_in(code)
             self._found.names.update(names)
-            self._add_globals(function.__globals__, names, inspection.is_installed(prefix), set())
+            if self._depth + 1 < len(self._queues):
+                self._add_globals(function.__globals__, names, set())
+                for name in filter(sys.modules.__contains__, names):  # it may import them itself
+                    self._add_module(sys.modules[name], names, set())
 
-    def _add_globals(
-        self, scope: dict[str, Any], names: tuple[str, ...], installed: bool, done: set[int]
-    ) -> None:
-        """An installed library's code leads everywhere, so only its generators are followed."""
-        done.add(id(scope))
+    def _add_globals(self, scope: dict[str, Any], names: tuple[str, ...], done: set[int]) -> None:
         prefix = _module_name(scope)
         for name in filter(scope.__contains__, names):
             if type(value := scope[name]) is types.ModuleType:
-                if id(vars(value)) not in done and not is_plain_code(_module_name(vars(value))):
-                    self._add_globals(vars(value), names, installed, done)
-                continue
-            is_class = issubclass(type(value), type)
-            foreign = installed or (is_class and inspection.is_installed(class_name(value)))
-            if not foreign or issubclass(type(value), self._generators):
+                self._add_module(value, names, done)
+            else:
                 self._add([(prefix + name, value)], prefix, deeper=True)
+
+    def _add_module(self, module: object, names: tuple[str, ...], done: set[int]) -> None:
+        if type(module) is types.ModuleType and id(module) not in done:
+            done.add(id(module))
+            self._found.modules.add(name := _module_name(vars(module)))
+            if not is_plain_code(name):
+                self._add_globals(vars(module), names, done)
 
     def _search_in_bulk(self, level: list[Any], seen: dict[int, Any]) -> Iterator[Any]:
         """The objects below `level` that need a visit, found a level at a time by C loops."""
@@ -253,7 +272,7 @@ class _Walk:
                 map(self._kind, dict(zip(map(id, classes), classes, strict=True)).values())
             )
             wanted = {id(kind.cls) for kind in kinds if kind.role not in (_Role.END, _Role.ARRAY)}
-            plain = {id(k.cls) for k in kinds if k.role is _Role.HOLDER and not k.has_epoch}
+            plain = {id(k.cls) for k in kinds if k.role is _Role.HOLDER and not k.needs_visit}
             level = list(_of_types(level, wanted))
             fresh = dict(zip(map(id, level), level, strict=True))
             for known in fresh.keys() & seen.keys():

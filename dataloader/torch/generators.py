@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dataloader.seeding.generators import Handle, narrow_seed, to_text
+from dataloader.seeding.seeds import derive
 
 
 def draw(generator: Any = None) -> int:
@@ -37,6 +38,18 @@ class TorchHandle(Handle):
     def draw(self) -> int:
         return draw(self.core)
 
+    def position(self) -> object:
+        return self.save().numpy().tobytes()
+
+    def raw(self, words: int) -> bytes:
+        output = torch.empty(words, dtype=torch.int32, device="cpu").random_(generator=self.core)
+        return output.numpy().tobytes()  # type: ignore[no-any-return]
+
+    def flip_spare_bit(self) -> None:
+        state = self.save()
+        state[24] ^= 1  # in the first word, after the seed and three counters
+        self.load(state)
+
 
 GLOBAL_GENERATOR = TorchHandle(torch.default_generator)
 
@@ -46,3 +59,12 @@ def set_initial_seed(seed: int) -> None:
     state = GLOBAL_GENERATOR.save()
     state.numpy()[:8].view("u8")[0] = seed
     GLOBAL_GENERATOR.load(state)
+
+
+def seed_accelerators(key: int, step: int) -> None:
+    """If CUDA has not started yet, torch keeps the seed until it does."""
+    torch.cuda.manual_seed_all(derive(key, step))
+
+
+def accelerators_run() -> bool:
+    return bool(torch.cuda.is_initialized())

@@ -32,6 +32,14 @@ def split_tensor(leaf: Any) -> tuple[NDArray[Any], Wrap] | None:
     return raw.view(f"V{dtype.itemsize}"), functools.partial(_from_raw, dtype)
 
 
+def values_of(tensor: Any) -> NDArray[Any]:
+    """The bytes of any dense tensor, with an axis for each of its own."""
+    plain = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()
+    return np.from_dlpack(plain.unsqueeze(-1).contiguous().flatten().view(torch.uint8)).reshape(
+        *plain.shape, plain.element_size()
+    )
+
+
 def _to_numpy(tensor: Any) -> NDArray[Any]:
     # numpy() is faster, but it bars the storage from growing, so not for the caller's own tensors.
     if get_worker_info() or tensor.is_neg():

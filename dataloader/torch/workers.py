@@ -16,16 +16,16 @@ class _WorkerInfo(worker.WorkerInfo):
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "id" and (ours := get_worker_info()):
-            return ours.id  # which notes that it was asked for
+        if name in ("id", "seed") and (ours := get_worker_info()):
+            return getattr(ours, name)  # which notes that it was asked for
         return super().__getattribute__(name)
 
 
-def enter_worker(info: WorkerInfo, number: int, first_epoch: Epoch | None) -> None:
+def enter_worker(info: WorkerInfo, number: int, seed: int, first_epoch: Epoch | None) -> None:
     torch.set_num_threads(1)
     install_short_cuts()
     worker._worker_info = _WorkerInfo(
-        id=number, num_workers=info.num_workers, seed=info.seed, dataset=info.dataset
+        id=number, num_workers=info.num_workers, seed=seed, dataset=info.dataset
     )
     if first_epoch:  # before worker_init_fn, which may shard in its own way
         _shard_datapipe(info.dataset, first_epoch, number, info.num_workers)

@@ -13,12 +13,13 @@ from multiprocessing.connection import Connection
 from time import perf_counter
 from typing import Any
 
-from dataloader.engine import native_threads
+from dataloader.engine import files, native_threads
 from dataloader.engine.messages import Job, Task
 from dataloader.engine.processes.board import OFFSET, PASS, TASK, Board
 from dataloader.engine.processes.channel import BEGIN, RESULT, SEGMENT, Channel
 from dataloader.engine.wire import Responder, blocks_of, take_stock
 from dataloader.seeding.search import Survey
+from dataloader.streams import ManagedStream, seems_to_split
 from shm import system
 from shm.parcel import Packed
 
@@ -74,9 +75,10 @@ def _settle(payload: Inheritance | Packed) -> tuple[Job, Survey]:
     native_threads.limit(payload.libraries)
     for lease in payload.found.leases:
         lease.make_private()
-    for fd, offset in payload.file_offsets.items():
-        with contextlib.suppress(OSError):
-            system.reopen_file(fd, offset)
+    job, found = payload.job, payload.found
+    # A stream that picks its own part would miss whatever other workers have read.
+    picks = job.worker_init_fn or isinstance(job.dataset, ManagedStream) or seems_to_split(found)
+    files.inherit(payload.file_offsets, found.files, may_share=job.stream and not picks)
     return payload.job, payload.found
 
 

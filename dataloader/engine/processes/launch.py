@@ -11,13 +11,13 @@ from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
 from dataloader.bridge import torch_support
-from dataloader.engine import failures, native_threads
+from dataloader.engine import failures, files, native_threads
 from dataloader.engine.messages import Job
 from dataloader.engine.processes import channel, child
 from dataloader.engine.processes.handle import Handle
 from dataloader.errors import WorkerError
 from dataloader.seeding.search import Survey
-from dataloader.streams import ManagedStream, shipping
+from dataloader.streams import shipping
 from shm import Storage, forks, system
 from shm.parcel import Packed, Parcel
 
@@ -79,9 +79,7 @@ class Launcher:
             reducers = torch.DATASET_REDUCERS if (torch := torch_support()) else {}
             self._parcel = self._parcel or Parcel(self._found.storages, reducers)
             return _Shipment(job, self._parcel)
-        # A hand-written stream may rely on the offset that its workers share.
-        shares_files = job.stream and not isinstance(job.dataset, ManagedStream)
-        offsets = {} if shares_files else system.read_only_files()
+        offsets = files.find_offsets(self._found.files)
         return child.Inheritance(job, self._found, native_threads.find_libraries(), offsets)
 
 

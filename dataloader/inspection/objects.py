@@ -7,6 +7,8 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+_HEAP_TYPE = 1 << 9  # the flag of every class that Python code has made
+
 _mro = type.__dict__["__mro__"].__get__
 _namespace = type.__dict__["__dict__"].__get__
 
@@ -26,6 +28,16 @@ def class_name(cls: type) -> str:
 
 def defines(cls: type, name: str) -> bool:
     return any(name in namespace(base) for base in bases(cls))
+
+
+def pickles_plainly(cls: type) -> bool:
+    """Whether an instance is nothing but its attributes."""
+    methods = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
+    return all(
+        type.__dict__["__flags__"].__get__(base) & _HEAP_TYPE
+        and methods.isdisjoint(namespace(base))
+        for base in bases(cls)[:-1]
+    )
 
 
 def fields_of(cls: type) -> list[tuple[str, Any]]:
@@ -60,19 +72,17 @@ _BOOKKEEPERS = ("tempfile.", "sympy.", "datasets.", "webdataset.", "torch.utils.
 
 
 def is_plain_code(dotted_name: str) -> bool:
-    """Whether code is known to use only the global generators, so that it needs no search."""
-    return "." not in dotted_name or dotted_name.partition(".")[0] in _PLAIN_CODE
+    """Whether a module is known to use only the global generators, so that it needs no search."""
+    return dotted_name.partition(".")[0] in _PLAIN_CODE
 
 
-def is_installed(dotted_name: str) -> bool:
-    """Whether code belongs to an installed library, and not to the user's project."""
-    return _is_installed(dotted_name.partition(".")[0])
-
-
-@functools.cache
-def _is_installed(package: str) -> bool:
-    file = attributes(sys.modules.get(package)).get("__file__")
-    return type(file) is str and "-packages/" in file and package != "__main__"
+def is_plain_class(cls: type) -> bool:
+    """A class made at run time may name `abc` or `types` as its module, without being there."""
+    if not type.__dict__["__flags__"].__get__(cls) & _HEAP_TYPE:
+        return True
+    module, _, name = (dotted_name := class_name(cls)).rpartition(".")
+    scope = vars(sys.modules[module]) if type(sys.modules.get(module)) is types.ModuleType else {}
+    return is_plain_code(dotted_name) and scope.get(name) is cls
 
 
 def keeps_own_generators(dotted_name: str) -> bool:

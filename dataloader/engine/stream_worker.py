@@ -1,0 +1,162 @@
+"""The worker of a stream."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from dataloader.engine.messages import Epoch, Job, Question, Result, Status, Task, Topic
+from dataloader.engine.worker import Worker, no_stop_iteration
+from dataloader.fetch import Cell
+from dataloader.inspection.throwaway import observe
+from dataloader.readers import Reader, open_reader
+from dataloader.seeding import opening, sample
+from dataloader.seeding.first_use import ChangeWatch
+from dataloader.seeding.generators import global_handles
+from dataloader.seeding.reseeder import PipeReseeder, StreamReseeder
+from dataloader.seeding.search import Survey, survey
+from dataloader.seeding.tape import Swap, Tape
+from dataloader.streams import ManagedStream, Setting
+
+
+class StreamWorker(Worker):
+    _reseeder: StreamReseeder
+
+    def __init__(self, job: Job, found: Survey, number: int | None, cell: Cell) -> None:
+        super().__init__(job, found, number, cell)
+        kind = PipeReseeder if isinstance(job.dataset, ManagedStream) else StreamReseeder
+        self._reseeder = kind(job, self._id, found)
+        self._reader: Reader | None = None
+        self._witness: opening.Witness | None = None
+
+    def _begin(self, epoch: Epoch) -> None:
+        self.close()
+        self._reader, self._advised = None, False
+        super()._begin(epoch)
+        self._scope = sample.Scope((*self._scope.key, self._id), [0])
+
+    def _on_worker_info(self) -> None:
+        if not self._has_asked and self._reader and self._reader.has_given(opening.ITEMS):
+            self._reseeder.on_splitting()
+        super()._on_worker_info()
+
+    def _setting(self) -> Setting:
+        return Setting(
+            self._job,
+            self._epoch,
+            self._id,
+            self._note,
+            lambda: self._has_asked,
+            self._reseed_batch,
+        )
+
+    def _reseed_batch(self) -> None:
+        batches = self._reader.batches if self._reader else 0
+        self._reseeder.before_batch(batches * (self._job.num_workers or 1) + self._id)
+
+    def _load(self, task: Task, result: Result) -> None:
+        try:
+            samples = self._next(self._reader, result) if self._reader else self._open(result)
+        except Exception as error:  # a generator that has raised has lost its rest
+            self._broken = no_stop_iteration(error)
+            raise
+        if samples:
+            result.samples = len(samples)
+            self._finish(samples, result)
+        else:
+            result.status = Status.END
+
+    def _open(self, result: Result) -> list[Any]:
+        job, saved = self._job, self._epoch.position or {}
+        self._reseeder.start()
+        watched = {} if job.seeded else global_handles()
+        self._tape = Tape(self._reseeder.unmanaged(), watched, saved.get("tape"))
+        setting = replace(self._setting(), left=self._reseeder.left_to_sources())
+        if saved.get("keeps_state"):
+            self._make_set_up(saved["tape"][0] if "tape" in saved else saved.get("end_tape", {}))
+        if "end_tape" in saved:
+            self._wind_through(setting, saved)
+            if not saved.get("follows"):
+                return []
+            saved = {}
+        may_be_lazy = any(held.path for held in job.catalog.held)
+        changes = (
+            ChangeWatch(survey(job.roots(), shallow=True, code=False)) if may_be_lazy else None
+        )
+        with self._tape.step():
+            self._reseeder.mark_start()
+            if self._epoch.report_opening and self._id < 2:
+                self._witness = opening.Witness(self._reseeder.not_seeded_by_hook())
+            self._reader = open_reader(setting, self._found, saved, self._witness)
+            samples = self._next(self._reader, result)
+        assert result.position is not None
+        result.position["tape"] = self._tape.recording
+        if changes and changes.look():
+            result.position["keeps_state"] = True
+        return samples
+
+    def _make_set_up(self, states: dict[str, Any]) -> None:
+        """Before generators go to `states` of a later epoch, have made what the first one made."""
+        handles = [held.handle for held in self._job.catalog.held if held.path]
+        now = self._tape.snapshot()
+        if all(states.get(path, state) == state for path, state in now.items()):
+            return
+
+        def begin_a_pass() -> list[object]:
+            with contextlib.suppress(Exception):  # it raises again in the pass that counts
+                for source in self._sources():
+                    list(itertools.islice(source, 1))
+            return [handle.position() for handle in handles]
+
+        def begin_two() -> Iterator[list[object]]:
+            self._settle_throwaway()
+            for _ in range(2):
+                with Swap(handles, remember=False):
+                    yield begin_a_pass()
+
+        steps, complete = observe(begin_two)
+        if complete and steps[0] != steps[1]:
+            begin_a_pass()
+
+    def _sources(self) -> list[Any]:
+        dataset = self._job.dataset
+        return dataset.leaves() if isinstance(dataset, ManagedStream) else [dataset]
+
+    def _wind_through(self, setting: Setting, ended: dict[str, Any]) -> None:
+        """Leave the stream and the generators as an epoch that has ended left them."""
+        # A stream with `set_epoch` has been told of its next epoch, which this would undo.
+        if ended.get("state") and not hasattr(self._job.dataset, "set_epoch"):
+            reader = open_reader(setting, self._found, {"state": ended["state"]})
+            while reader.read():
+                pass
+        self._tape.restore(ended["end_tape"])
+
+    def _next(self, reader: Reader, result: Result) -> list[Any]:
+        self._reseed_batch()
+        samples = reader.read()
+        self._reseeder.check()
+        result.position = reader.position()
+        if reader.ended:
+            result.position["end_tape"] = self._tape.snapshot()
+        if self._witness:
+            report = self._witness.report(ended=reader.ended, asked=self._has_asked)
+            self._note().opening = report
+            self._witness = None if report.complete else self._witness
+        # At doubling intervals, since looking costs more than a small batch.
+        due = reader.ended or not reader.batches & (reader.batches - 1)
+        if due and not self._advised and (advice := self._reseeder.advice()):
+            self._advised = True
+            self._note().advice.append(advice)
+        return samples
+
+    def _answer(self, question: Question) -> Any:
+        job = self._job
+        if question.topic == Topic.GENERATORS:
+            held = self._reseeder.not_seeded_by_hook() if job.seeded else job.catalog.named()
+            return job.dataset.judge_sources(self._setting(), held)
+        return opening.read_with_equal_noise(job.dataset, self._reseeder.rewind)
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.close()

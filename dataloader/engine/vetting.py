@@ -1,0 +1,233 @@
+"""What has to be known about the user's code before its batches can be trusted.
+
+Workers report what they see, and answer questions from throwaway processes. This is the parent's
+side: it holds delivery back while a question is open, and starts again if a guess was wrong.
+"""
+
+import logging
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from dataloader.engine.messages import Job, Notes, Result, Status, Task, Topic
+from dataloader.errors import CheckpointError, WorkerError, not_split_error
+from dataloader.inspection.trail import Mark
+from dataloader.progress import IndexProgress, Progress
+from dataloader.seeding import opening
+from dataloader.seeding.catalog import FEW
+from dataloader.seeding.first_use import check_orders
+from dataloader.seeding.verdicts import Use, Verdicts
+from dataloader.streams import ManagedStream
+
+logger = logging.getLogger("dataloader")
+
+_HISTORY = "the dataset's samples depend on which ones it has read before, as with a cursor"
+
+
+@dataclass
+class Findings:
+    """What a loader has learned of its dataset."""
+
+    verdicts: Verdicts = field(default_factory=Verdicts)
+    tried: set[str] | None = None
+    """The generators that the verdicts cover, or None before the first."""
+    asks_worker: bool = False
+    keeps_state: bool = False
+    depends_on_history: bool | None = None
+    passes: int = 0
+    homes: "array[int]" = field(default_factory=lambda: array("q"))
+    """For the scheduler: where persistent workers have had each batch."""
+
+    def by_worker(self) -> bool:
+        """Whether it matters which worker gets a batch."""
+        return self.asks_worker or Use.SET_UP in self.verdicts.uses.values()
+
+
+class Workers(Protocol):
+    def ask(self, worker: int, topic: Topic) -> Any:
+        """The answer, or None if the worker is broken. It waits for it."""
+
+    def wait_for_more(self) -> None:
+        """Wait for a result, and read further ahead if all are in."""
+
+    def deal_again(self, *, new_workers: bool, first: Iterable[Task] = ()) -> None:
+        """Drop the results that were not delivered, and have them made under the new findings."""
+
+
+class Vetting:
+    def __init__(
+        self, job: Job, progress: Progress, findings: Findings, *, may_change: bool
+    ) -> None:
+        """`may_change` says that the dataset has a `set_epoch`."""
+        self._job, self._progress, self._findings = job, progress, findings
+        self._is_pipe = isinstance(job.dataset, ManagedStream)
+        self._named = {held.path for held in job.catalog.named()} if job.reseed else set()
+        if progress.reseeded is not None:  # it is resumed, and has to go on as it began
+            findings.verdicts = Verdicts(dict.fromkeys(progress.reseeded, Use.NOISE))
+            findings.tried = self._named
+        untried = self._named - (findings.tried or set())
+        is_decided = progress.released and job.stream and progress.batches > 0
+        self._needs_trial = not is_decided and (
+            bool(untried) if self._is_pipe
+            else not job.stream and job.seeded and bool(untried or (self._named and may_change))
+        )  # fmt: skip
+        self.needs_opening = (
+            job.stream
+            and not (self._is_pipe or is_decided)
+            and job.num_workers > 1
+            and findings.tried is None
+            and bool(job.reseed and job.catalog.to_reseed())
+        )
+        resumes = isinstance(progress, IndexProgress) and progress.batches > 0
+        self._needs_replay = resumes and progress.keeps_state and not progress.finished
+        self._lost: dict[int, str] = {}  # workers whose state is gone, and how
+        self._misjudged: list[str] = []
+        self._openings: dict[int, opening.Opening] = {}
+        self._has_failed = False
+        self._marks: dict[str, Mark] = {}
+        self._reports: Counter[str] = Counter()
+        self._record()
+
+    @property
+    def holds_tasks(self) -> bool:
+        """Whether workers must not begin to read."""
+        return self._needs_trial or self._needs_replay
+
+    @property
+    def holds_results(self) -> bool:
+        return self.holds_tasks or self.needs_opening or bool(self._lost or self._misjudged)
+
+    def first_topic(self) -> Topic:
+        return Topic.GENERATORS if self._needs_trial else Topic.HISTORY
+
+    def verdicts(self) -> Verdicts:
+        repeats = self._is_pipe or not self._job.stream or self._job.num_workers > 1
+        return self._findings.verdicts if repeats else Verdicts()
+
+    def _record(self) -> None:
+        if self._job.stream and not self.holds_results and not self._progress.released:
+            self._progress.reseeded = self.verdicts().names(Use.NOISE)
+
+    def settle(self, workers: Workers, earlier: Iterable[Task], *, are_fresh: bool) -> None:
+        """`earlier` are the tasks from before resuming. `are_fresh` says that nothing was read."""
+        if self._needs_trial:
+            self._adopt(workers.ask(0, Topic.GENERATORS) or Verdicts())
+            self._needs_trial = False
+            workers.deal_again(new_workers=False)
+        if self._needs_replay:
+            replays = self._depends_on_history(workers, 0)
+            if replays:
+                self._check_replay(are_fresh)
+            self._needs_replay = False
+            workers.deal_again(new_workers=False, first=earlier if replays else ())
+        while self.needs_opening:
+            self._judge_opening(workers)
+        if self._misjudged:
+            self._start_over(workers)
+        for worker, how in list(self._lost.items()):
+            if self._depends_on_history(workers, worker):
+                raise WorkerError(f"{how}, but cannot go on from where that was: {_HISTORY}.")
+            del self._lost[worker]
+        self._record()
+
+    def _adopt(self, verdicts: Verdicts) -> None:
+        findings = self._findings
+        new = self._named - (findings.tried or set())
+        findings.verdicts |= verdicts
+        findings.tried = (findings.tried or set()) | self._named
+        uses = (Use.NOISE,) if self._job.stream else (Use.UNSEEN, Use.NOISE, Use.BOTH)
+        if names := sorted(name for name in new if findings.verdicts[name] in uses):
+            logger.info("re-seeding %d held generators: %s", len(names), ", ".join(names[:FEW]))
+        if names := sorted(new.difference(names)):
+            logger.info("leaving %d held generators alone: %s", len(names), ", ".join(names[:FEW]))
+
+    def _depends_on_history(self, workers: Workers, worker: int) -> bool:
+        if self._findings.depends_on_history is None:
+            self._findings.depends_on_history = bool(workers.ask(worker, Topic.HISTORY))
+        return self._findings.depends_on_history
+
+    def _check_replay(self, are_fresh: bool) -> None:
+        progress = self._progress
+        assert isinstance(progress, IndexProgress)
+        if not are_fresh or progress.fresh_workers != self._job.num_workers or progress.skipped:
+            raise CheckpointError(
+                f"cannot resume in mid-epoch: {_HISTORY}. The loader can read the epoch again up "
+                "to its place only on a new dataset with the same num_workers, and only if the "
+                "epoch began with new workers. To go on at the next epoch, set "
+                'state["position"] to None.'
+            )
+
+    def _judge_opening(self, workers: Workers) -> None:
+        finding = opening.compare(list(self._openings.values()))
+        if finding == opening.Finding.TOO_EARLY and not self._has_failed:
+            return workers.wait_for_more()
+        repeats = finding == opening.Finding.EQUAL
+        if finding == opening.Finding.PARTLY_EQUAL and self._openings[0].moving:
+            one, other = (workers.ask(worker, Topic.OPENING) for worker in range(2))
+            repeats = one is not None and one.is_identical(other)
+        self._adopt(opening.judge(self._openings[0], finding) if repeats else Verdicts())
+        self.needs_opening = False
+        if repeats:
+            workers.deal_again(new_workers=True)
+
+    def _start_over(self, workers: Workers) -> None:
+        names, self._misjudged = self._misjudged, []
+        if not self._job.num_workers:
+            raise RuntimeError(
+                f"{', '.join(names)} was re-seeded, and has then made something that the dataset "
+                "keeps, such as an order or a split. Wrap it in dataloader.keep_state()."
+            )
+        if isinstance(self._progress, IndexProgress) and not self._progress.batches:
+            self._progress.orders.clear()
+        elif self._findings.keeps_state:
+            self._lost[0] = f"the workers were started again to leave {', '.join(names)} alone"
+        workers.deal_again(new_workers=True)
+
+    def lose(self, worker: int, how: str) -> bool:
+        """A replacement has read nothing. True if it is to be asked whether that matters."""
+        if self._findings.keeps_state:
+            self._lost[worker] = how
+        return self._findings.keeps_state and self._findings.depends_on_history is None
+
+    def heed(self, result: Result) -> None:
+        """Called for each result that has notes or has failed, as soon as it arrives."""
+        self._has_failed |= result.status == Status.FATAL
+        findings, notes = self._findings, result.notes
+        if notes is None or self._misjudged:
+            return
+        findings.asks_worker |= notes.asked_worker
+        if notes.keeps_state:
+            findings.keeps_state = self._progress.keeps_state = True
+        if notes.verdicts:
+            findings.verdicts |= notes.verdicts
+        if notes.opening:
+            self._openings[result.worker] = notes.opening
+        if notes.verdicts and notes.misjudged:
+            self._misjudged = notes.verdicts.names(Use.SET_UP)
+        else:
+            check_orders(self._progress.orders, notes.orders)
+        self._compare_pipes(notes)
+
+    def _compare_pipes(self, notes: Notes) -> None:
+        for place, mark in notes.shared.items():
+            if (other := self._meet(place, mark)) and mark.agrees(other, strict=True) is False:
+                raise RuntimeError(
+                    "the workers read different items before the pipe is split, so sharing them "
+                    "out would lose some. Draw the numbers that decide from sample_rng(), or set "
+                    "the source's splits_itself to True if each worker is to keep all it reads."
+                )
+        for place, mark in notes.parts.items():
+            other = self._meet(place, mark)
+            if other and mark.is_identical(other) and (mark.varies() or mark.length == 1):
+                raise not_split_error()
+
+    def _meet(self, place: str, mark: Mark) -> Mark | None:
+        """What another worker has reported of the same place, if one has."""
+        other = self._marks.get(place)
+        self._marks.setdefault(place, mark)
+        self._reports[place] += 1
+        if self._reports[place] == self._job.num_workers:
+            del self._marks[place], self._reports[place]
+        return other

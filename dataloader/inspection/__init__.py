@@ -1,0 +1,1 @@
+"""Looking at users' objects: what they hold, and whether two have the same content."""

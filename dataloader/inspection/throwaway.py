@@ -1,0 +1,94 @@
+"""Running a user's code in a forked process that is thrown away, to see what the code does."""
+
+import contextlib
+import gc
+import os
+import pickle
+import select
+import signal
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
+from typing import Generic, NamedTuple, NoReturn, TypeVar
+
+import psutil
+
+from shm import system
+
+T = TypeVar("T")
+
+IDLE_SECONDS = 5.0
+"""The process has only one thread, so it is given up once it has waited this long in one step."""
+_BUSY_SECONDS = 300.0
+_TICK = 0.25
+
+
+class Observed(NamedTuple, Generic[T]):
+    steps: list[T]
+    complete: bool
+    """False if the process raised, died or hung."""
+
+
+def observe(work: Callable[[], Iterable[T]]) -> Observed[T]:
+    """What `work()` yields in a copy of this process, which shares no connection or memory."""
+    with contextlib.ExitStack() as stack:
+        (reader, writer), (lifeline, held) = (_pipe(stack) for _ in range(2))
+        with warnings.catch_warnings(action="ignore"):  # of a fork among threads: a hang is handled
+            pid = os.fork()
+        if not pid:
+            held.close()
+            _run(work, writer, lifeline)
+        stack.callback(_end, pid)
+        writer.close()
+        return _listen(reader, pid)
+
+
+def _pipe(stack: contextlib.ExitStack) -> tuple[Connection, Connection]:
+    read_end, write_end = os.pipe()
+    return stack.enter_context(Connection(read_end)), stack.enter_context(Connection(write_end))
+
+
+def _run(work: Callable[[], Iterable[T]], writer: Connection, lifeline: Connection) -> NoReturn:
+    try:
+        gc.freeze()  # the finalizers of inherited garbage are the parent's to run
+        os.setpgid(0, 0)
+        system.kill_on_hangup(lifeline.fileno(), -os.getpid())
+        signal.set_wakeup_fd(-1)
+        system.stop_sharing(keep={writer.fileno(), lifeline.fileno()})
+        for step in work():
+            writer.send_bytes(pickle.dumps(step))
+        writer.send_bytes(b"")
+    finally:
+        os._exit(0)
+
+
+def _listen(reader: Connection, pid: int) -> Observed[T]:
+    steps: list[T] = []
+    with contextlib.suppress(EOFError, OSError, psutil.Error):
+        while _has_spoken(reader, pid):
+            if not (data := reader.recv_bytes()):
+                return Observed(steps, complete=True)
+            steps.append(pickle.loads(data))
+    return Observed(steps, complete=False)
+
+
+def _has_spoken(reader: Connection, pid: int) -> bool:
+    poller = select.poll()
+    poller.register(reader, select.POLLIN)
+    began = worked = time.monotonic()
+    used = 0.0
+    while not poller.poll(_TICK * 1000):
+        now, before, used = time.monotonic(), used, sum(psutil.Process(pid).cpu_times()[:2])
+        worked = now if used > before else worked
+        if now - worked > IDLE_SECONDS or now - began > _BUSY_SECONDS:
+            return False
+    return True
+
+
+def _end(pid: int) -> None:
+    for target in (-pid, pid):  # it may not have formed its group yet
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(target, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):  # the program ignores SIGCHLD
+        os.waitpid(pid, 0)

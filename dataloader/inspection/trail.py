@@ -1,0 +1,137 @@
+"""Telling whether two runs of samples are the same, although their noise may differ."""
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataloader.inspection.digest import Digest, digest
+from dataloader.inspection.objects import attributes, pickles_plainly
+
+_FIELDS = 32  # any more count as one
+_NAMES = str, int, np.integer, os.PathLike
+_LONGEST_SEQUENCE = 100_000  # of one that is no list, and so may have to fetch each item
+
+
+class Field(NamedTuple):
+    checksum: Digest
+    varies: bool
+    names: bool
+    """Whether it holds whole numbers, strings or paths, which noise leaves alone."""
+
+
+class Mark(NamedTuple):
+    """A checksum for each field of the first `length` items."""
+
+    length: int
+    fields: tuple[Field, ...]
+
+    @classmethod
+    def load(cls, saved: Sequence[Any]) -> "Mark":
+        length, fields = saved
+        return cls(length, tuple(Field(*field) for field in fields))
+
+    def save(self) -> tuple[int, tuple[tuple[Any, ...], ...]]:
+        return self.length, tuple(map(tuple, self.fields))
+
+    def is_identical(self, other: "Mark") -> bool:
+        return self == other and all(field.checksum is not None for field in self.fields)
+
+    def agrees(self, other: "Mark", *, strict: bool = False) -> bool | None:
+        """Whether a field that tells items apart is equal. None if that cannot be read.
+
+        With `strict`, all fields that hold names have to be equal too.
+        """
+        if (self.length, len(self.fields)) != (other.length, len(other.fields)):
+            return False
+        pairs = list(zip(self.fields, other.fields, strict=True))
+        known = [(a, b) for a, b in pairs if a.checksum is not None and b.checksum is not None]
+        if strict and any(a.names and a != b for a, b in known):
+            return False
+        if telling := [(a, b) for a, b in known if a.varies or b.varies]:
+            return any(a == b for a, b in telling)
+        if len(known) < len(pairs):
+            return None
+        return not known or any(a == b for a, b in known)
+
+    def varies(self) -> bool:
+        return any(field.varies for field in self.fields)
+
+
+class Trail:
+    """Follows a run of items. Each is read when it is added, since its buffer may be reused."""
+
+    def __init__(self, items: Iterable[object] = ()) -> None:
+        self.length = 0
+        self._sums: list[Digest] = []
+        self._constants: list[Digest] = []  # None once the field has varied
+        self._names: list[bool] = []
+        for item in items:
+            self.add(item)
+
+    def add(self, item: object) -> None:
+        self.length += 1
+        sums, constants = self._sums, self._constants
+        for at, field in enumerate(fields_of(item)):
+            if at == len(sums):
+                sums.append(checksum := digest(field))
+                constants.append(checksum)
+                self._names.append(isinstance(field, _NAMES))
+            elif (running := sums[at]) is not None:
+                checksum = digest(field)
+                sums[at] = None if checksum is None else (running * 1_000_003 + checksum) % 2**32
+                if checksum != constants[at]:
+                    constants[at] = None
+
+    def mark(self) -> Mark:
+        columns = zip(self._sums, self._constants, self._names, strict=True)
+        fields = (Field(total, constant is None, names) for total, constant, names in columns)
+        return Mark(self.length, tuple(fields))
+
+
+def fields_of(item: Any) -> Sequence[object]:
+    split = _splitter(type(item))  # type: ignore[arg-type]
+    if split is None:
+        return (item,)
+    fields = split(item)
+    return fields if len(fields) <= _FIELDS else (*fields[:_FIELDS], fields[_FIELDS:])
+
+
+@functools.lru_cache(maxsize=256)
+def _splitter(kind: type) -> Callable[[Any], tuple[object, ...]] | None:
+    if issubclass(kind, tuple):
+        return tuple
+    if issubclass(kind, Mapping):
+        return lambda mapping: tuple(mapping.values())
+    if dataclasses.is_dataclass(kind) or pickles_plainly(kind):
+        return lambda record: tuple(attributes(record).values()) or (record,)
+    return None
+
+
+def describe_sequence(items: Any) -> str:
+    """Tells a list of indices or shards from any other, but not from itself in another folder."""
+    length = len(items)
+    if not isinstance(items, list | tuple | range) and not hasattr(items, "dtype"):
+        items = [items[at] for at in range(0, length, length // _LONGEST_SEQUENCE + 1)]
+    if isinstance(items, list | tuple) and length and isinstance(items[0], str | os.PathLike):
+        items = _shortest_names(items)
+    if (checksum := digest(items)) is None and isinstance(items, list | tuple):
+        checksum = digest(list(map(digest, items)))
+    return f"{length} items with checksum {checksum or 0:08x}"
+
+
+def _shortest_names(paths: Sequence[Any]) -> list[Any]:
+    """Each path with just enough of its folders to tell them all apart."""
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        return list(paths)
+    whole = list(map(str, paths))
+    distinct = len(set(whole))
+    for depth in itertools.count(1):
+        names = ["/".join(path.rsplit("/", depth)[-depth:]) for path in whole]
+        if len(set(names)) == distinct:
+            break
+    return names

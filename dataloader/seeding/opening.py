@@ -1,0 +1,124 @@
+"""Telling from a stream's first items whether its workers would repeat one another.
+
+All workers start with the generators as the stream had them. Only if they then give the same
+items is that certainly wrong, and certainly harmless to start again with other numbers.
+"""
+
+import enum
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dataloader.inspection.throwaway import observe
+from dataloader.inspection.trail import Mark, Trail, fields_of
+from dataloader.seeding import sample
+from dataloader.seeding.catalog import Held
+from dataloader.seeding.generators import global_handles
+from dataloader.seeding.verdicts import Use, Verdicts
+
+ITEMS = 16
+"""So many equal items are no accident."""
+_SHORT = 8  # an array of at most so many values is compared value by value
+
+
+class Opening(NamedTuple):
+    """One worker's first items."""
+
+    marks: tuple[Mark, ...]
+    """After each item."""
+    complete: bool
+    moved: frozenset[str]
+    """The generators that it has drawn from."""
+    moving: frozenset[str]
+    """Those that it has drawn from after its first item."""
+    may_be_noise: bool
+    """Whether it has drawn from a global generator, and not asked which worker it is."""
+
+
+class Witness:
+    """In a worker: follows a stream's first items."""
+
+    def __init__(self, held: list[Held]) -> None:
+        self._held = held
+        self._at_start = self._after_first = self._positions()
+        self._globals = [(handle, handle.position()) for handle in global_handles().values()]
+        self._trail = Trail()
+        self._marks: list[Mark] = []
+
+    def _positions(self) -> dict[str, object]:
+        return {held.name: held.handle.position() for held in self._held}
+
+    def follow(self, items: Iterator[Any]) -> Iterator[Any]:
+        for item in itertools.islice(items, ITEMS):
+            self._trail.add(_spread(item))
+            self._marks.append(self._trail.mark())
+            if len(self._marks) == 1:
+                self._after_first = self._positions()
+            yield item
+        if len(self._marks) == ITEMS:
+            yield from items
+
+    def report(self, *, ended: bool, asked: bool) -> Opening:
+        now = self._positions()
+        moved, moving = (
+            frozenset(name for name in now if now[name] != then[name])
+            for then in (self._at_start, self._after_first)
+        )
+        noisy = not asked and any(handle.position() != then for handle, then in self._globals)
+        return Opening(tuple(self._marks), ended or len(self._marks) == ITEMS, moved, moving, noisy)
+
+
+def _spread(item: Any) -> tuple[object, ...]:
+    fields: list[object] = []
+    for field in fields_of(item):
+        is_short = type(field) is np.ndarray and field.size <= _SHORT
+        fields += field.ravel().tolist() if is_short else [field]  # type: ignore[attr-defined]
+    return tuple(fields)
+
+
+def read_with_equal_noise(stream: Iterable[Any], prepare: Callable[[], object]) -> Mark | None:
+    """The first items in a throwaway process, with global generators that all workers share."""
+
+    def read() -> Iterator[Mark]:
+        prepare()
+        sample.current.set(sample.Scope("trial", [0]))
+        for handle in global_handles().values():
+            handle.reseed(0, 0)
+        yield Trail(map(_spread, itertools.islice(stream, ITEMS))).mark()
+
+    return next(iter(observe(read).steps), None)
+
+
+class Finding(enum.Enum):
+    TOO_EARLY = enum.auto()
+    DIFFERENT = enum.auto()
+    EQUAL = enum.auto()
+    PARTLY_EQUAL = enum.auto()
+    """They may pick the same samples, and only add other noise from a global generator."""
+
+
+def compare(openings: list[Opening]) -> Finding:
+    """In the parent: of the two first workers, as far as they have reported."""
+    if any(not opening.moved for opening in openings):
+        return Finding.DIFFERENT  # or equal, but re-seeding would not help
+    if len(openings) < 2:
+        return Finding.TOO_EARLY
+    if not (length := min(len(opening.marks) for opening in openings)):
+        return Finding.DIFFERENT
+    one, other = (opening.marks[length - 1] for opening in openings)
+    equal = one.is_identical(other)
+    if not equal and not (all(opening.may_be_noise for opening in openings) and one.agrees(other)):
+        return Finding.DIFFERENT
+    if not all(opening.complete for opening in openings):
+        return Finding.TOO_EARLY
+    if len(openings[0].marks) != len(openings[1].marks) or (length > 1 and not one.varies()):
+        return Finding.DIFFERENT
+    return Finding.EQUAL if equal else Finding.PARTLY_EQUAL
+
+
+def judge(opening: Opening, finding: Finding) -> Verdicts:
+    """One that was drawn from only at the start may have made a split, so it is the last choice."""
+    names = opening.moving or (opening.moved if finding == Finding.EQUAL else ())
+    return Verdicts(dict.fromkeys(names, Use.NOISE))

@@ -1,0 +1,256 @@
+"""Telling noise from set-up, by reading a few samples of an indexed dataset in a throwaway process.
+
+A sample that is read twice, with the generators put back in between, draws its noise both times
+and its set-up only the first time.
+"""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dataloader.inspection.digest import Digest, digest
+from dataloader.inspection.objects import attributes
+from dataloader.inspection.throwaway import observe
+from dataloader.inspection.trail import Mark, Trail, fields_of
+from dataloader.seeding import sample
+from dataloader.seeding.catalog import FEW, Held, held_in
+from dataloader.seeding.generators import Handle, global_handles
+from dataloader.seeding.search import Survey, survey
+from dataloader.seeding.verdicts import Probe, Use, Verdicts
+
+ROOT = "dataset"
+_ALIKE = 8  # how many parts of one class are read, if they all draw from the same generators
+_MOST_HALVINGS = 4
+_HISTORY_PROBES, _HISTORY_PARTS = 8, 16
+
+Content = tuple[Digest, ...] | None
+"""Of each field of a sample, or None if reading it raised."""
+
+
+class Parts:
+    """A dataset and the datasets inside it, by path."""
+
+    def __init__(self, dataset: Any, found: Survey, collate: Callable[[Any], Any]) -> None:
+        """`collate` makes a batch of one sample. It may draw from generators too."""
+        self._collate = collate
+        self.by_path = {path: p for path, p in found.indexed_parts.items() if path.startswith(ROOT)}
+        self.by_path[ROOT] = dataset
+        known, pending = set(map(id, self.by_path.values())), [(ROOT, dataset)]
+        for path, part in pending:  # a long list of parts is more than the survey names
+            fields = attributes(part)
+            several = fields["datasets"] if type(fields.get("datasets")) in (list, tuple) else ()
+            inner = [(f"{path}.datasets[{n}]", one) for n, one in enumerate(several)]
+            for name, one in [*inner, (f"{path}.dataset", fields.get("dataset"))]:
+                if hasattr(type(one), "__getitem__") and name.count(".") < FEW:
+                    pending.append((name, one))
+                    if id(one) not in known:
+                        known.add(id(one))
+                        self.by_path[name] = one
+
+    def innermost_first(self, keys: Sequence[Any]) -> list[str]:
+        if not _are_positions(keys):
+            return [ROOT]
+        return sorted(self.by_path, key=lambda path: -path.count("."))
+
+    def probes(self, path: str, keys: Sequence[Any], count: int = 3) -> list[Probe]:
+        """Samples from a part's first to its last, or `keys` if it is not read by position."""
+        with contextlib.suppress(Exception):
+            if _are_positions(keys):
+                last = len(self.by_path[path]) - 1
+                keys = sorted({last * n // (count - 1) for n in range(count if last >= 0 else 0)})
+                return [Probe(path, key) for key in keys]
+        return [Probe(path, key) for key in keys[:count] if path == ROOT]
+
+    def read(self, probe: Probe) -> Any:
+        """The sample, with the same numbers from `sample_rng` each time."""
+        token = sample.current.set(sample.Scope("trial", [0]))
+        try:
+            part = self.by_path[probe.part]
+            in_bulk = getattr(part, "__getitems__", None) and type(probe.index) is not list
+            item = part.__getitems__([probe.index])[0] if in_bulk else part[probe.index]
+            if probe.part != ROOT:
+                return item
+            with contextlib.suppress(Exception):  # it may need more than one sample
+                return *fields_of(item), *fields_of(self._collate(item))
+            return item
+        finally:
+            sample.current.reset(token)
+
+    def content(self, probe: Probe) -> Content:
+        try:
+            return tuple(map(digest, fields_of(self.read(probe))))
+        except Exception:
+            return None
+
+
+def _are_positions(keys: Sequence[Any]) -> bool:
+    return all(hasattr(key, "__index__") and not getattr(key, "ndim", 0) for key in keys)
+
+
+class _Reading(NamedTuple):
+    probe: Probe
+    uses: dict[str, Use]
+    """Of the generators that moved."""
+    content: Content
+    keeps_a_cursor: bool
+
+
+class Trial:
+    """`prepare` runs first in each throwaway process, and leaves `held` as the dataset had them."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        keys: Sequence[Any],
+        held: list[Held],
+        prepare: Callable[[], object],
+    ) -> None:
+        self._parts, self._keys, self._held, self._prepare = parts, keys, held, prepare
+
+    def judge(self) -> Verdicts:
+        readings, complete = observe(self._read_all)
+        uses = {held.name: Use.UNSEEN for held in self._held}
+        set_ups: Counter[tuple[str, str]] = Counter()
+        for reading in readings:
+            for name, use in reading.uses.items():
+                uses[name] = max(uses[name], Use.NOISE if use == Use.BOTH else Use.UNSEEN)
+                if use == Use.NOISE:
+                    uses[name] = max(uses[name], use)
+                else:
+                    set_ups[name, reading.probe.part] += 1 + reading.keeps_a_cursor
+        for (name, _), count in set_ups.items():
+            once_before_noise = count == 1 and uses[name] in (Use.NOISE, Use.BOTH)
+            uses[name] = Use.BOTH if once_before_noise else Use.SET_UP
+        unseen = [held for held in self._held if held.path and uses[held.name] == Use.UNSEEN]
+        if complete and unseen:
+            uses |= {held.name: Use.SET_UP for held in self._read_but_not_moved(unseen, readings)}
+        if not complete or any(reading.content is None for reading in readings):
+            # What was not reached may be set-up, so the workers are to check for themselves.
+            uses |= {name: Use.UNSEEN for name, use in uses.items() if use == Use.NOISE}
+        warm_ups = (
+            reading.probe
+            for reading in readings
+            if any(
+                uses[name] == Use.BOTH and use != Use.NOISE for name, use in reading.uses.items()
+            )
+        )
+        return Verdicts(uses, tuple(warm_ups))
+
+    def _read_all(self, scrambled: Sequence[Held] = ()) -> Iterator[_Reading]:
+        self._prepare()
+        for held in scrambled:
+            held.handle.reseed(1, 1)
+        for probes, among in self._plan():
+            readings = []
+            for probe in probes:
+                readings.append(self._read_twice(probe, among))
+                yield readings[-1]
+            if len(readings) > 1 and any(
+                r.uses and max(r.uses.values()) > Use.NOISE for r in readings
+            ):
+                yield self._read_twice(probes[0], among)  # to see whether the set-up comes again
+
+    def _plan(self) -> Iterator[tuple[list[Probe], list[Held]]]:
+        """The samples of each part that reaches a generator, and the generators to watch."""
+        by_core = {id(held.handle.core): held for held in self._held}
+        alike: Counter[object] = Counter()
+        for path in self._parts.innermost_first(self._keys):
+            part, among = self._parts.by_path[path], self._held
+            if path != ROOT:
+                sightings = survey({ROOT: part}, shallow=True).generators
+                cores = {id(held.handle.core) for held in held_in(sightings, origin=False)}
+                reached = frozenset(cores & by_core.keys())
+                alike[type(part), reached] += 1
+                if not reached or alike[type(part), reached] > _ALIKE:
+                    continue
+                among = among if len(among) <= FEW else [by_core[core] for core in reached]
+            yield self._parts.probes(path, self._keys), among
+
+    def _read_twice(self, probe: Probe, among: list[Held]) -> _Reading:
+        handles = [*(held.handle for held in among), *global_handles().values()]
+        saved = [handle.save() for handle in handles]
+
+        def read() -> tuple[Content, list[object]]:
+            for handle, state in zip(handles, saved, strict=True):
+                handle.load(state)
+            return self._parts.content(probe), [held.handle.position() for held in among]
+
+        start = [held.handle.position() for held in among]
+        (content, first), (again, second) = read(), read()
+        uses = {
+            held.name: Use.NOISE if one == two else Use.SET_UP if two == zero else Use.BOTH
+            for held, zero, one, two in zip(among, start, first, second, strict=True)
+            if not zero == one == two
+        }
+        made_set_up = first != second
+        keeps_a_cursor = made_set_up and (again is None or None in again or again != read()[0])
+        return _Reading(probe, uses, content, keeps_a_cursor)
+
+    def _read_but_not_moved(self, unseen: list[Held], readings: list[_Reading]) -> list[Held]:
+        """Those that are copied or asked for their seed: with another state, samples change."""
+        expected = [reading.content or () for reading in readings]
+
+        def fields_like_before(scrambled: Sequence[Held]) -> list[set[int]]:
+            others = observe(functools.partial(self._read_all, scrambled)).steps
+            contents = [other.content or () for other in others] + [()] * len(readings)
+            return [
+                {n for n, (a, b) in enumerate(zip(*pair, strict=False)) if a == b and a is not None}
+                for pair in zip(expected, contents, strict=False)
+            ]
+
+        control = functools.cache(lambda: fields_like_before(()))
+
+        def culprits(group: list[Held], halvings: int) -> list[Held]:
+            same = fields_like_before(group)
+            if list(map(len, same)) == list(map(len, expected)):
+                return []
+            # A field such as the time differs anyway. If all do, nothing speaks for re-seeding.
+            if any(control()) and all(map(set.issubset, control(), same)):
+                return []
+            if len(group) == 1 or halvings == _MOST_HALVINGS:
+                return group
+            halves = group[: len(group) // 2], group[len(group) // 2 :]
+            return [held for half in halves for held in culprits(half, halvings + 1)]
+
+        return culprits(unseen, 0)
+
+
+def made_set_up(read_again: Callable[[], Any], moved: list[Handle]) -> list[bool]:
+    """For each generator that a batch has just moved: would it move otherwise a second time?"""
+    ends = [handle.position() for handle in moved]
+
+    def read_twice() -> Iterator[tuple[Mark, list[bool]]]:
+        for _ in range(2):
+            mark = Trail(read_again()).mark()
+            yield mark, [h.position() != end for h, end in zip(moved, ends, strict=True)]
+
+    steps, complete = observe(read_twice)
+    # A dataset with a cursor gives other samples each time, which may well draw otherwise.
+    return steps[0][1] if complete and steps[0] == steps[1] else [False] * len(moved)
+
+
+def depends_on_history(
+    parts: Parts, keys: Sequence[Any], prepare: Callable[[], object], reseed: Callable[[], object]
+) -> bool:
+    """Whether an index gives another sample after other reads, as with a cursor."""
+    paths = parts.innermost_first(keys)[-_HISTORY_PARTS:]
+    groups = [parts.probes(path, keys, _HISTORY_PROBES) for path in paths]
+
+    def read(step: int) -> Iterator[Mark]:
+        prepare()
+        for probes in groups:
+            items = []
+            with contextlib.suppress(Exception):
+                for probe in probes[::step]:
+                    reseed()
+                    items.append(tuple(map(digest, fields_of(parts.read(probe)))))
+            yield Trail(items[::step]).mark()
+
+    forwards, backwards = (observe(functools.partial(read, step)).steps for step in (1, -1))
+    pairs = enumerate(zip(forwards, backwards, strict=False))
+    if not (odd := [n for n, (a, b) in pairs if a.length == b.length and a.agrees(b) is False]):
+        return False
+    again = observe(functools.partial(read, 1)).steps  # noise from the system differs anyway
+    return any(n < len(again) and again[n].agrees(forwards[n]) for n in odd)
