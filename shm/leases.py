@@ -1,7 +1,9 @@
 """Blocks of another process's arena, leased until their last view here dies."""
 
 import contextlib
+import os
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable
 
@@ -19,12 +21,6 @@ class Lease(Span):
         self.generation = forks.generation
         self._ledger = ledger
 
-    def make_private(self) -> None:
-        """In a forked child: keep its writes from reaching the parent's batch."""
-        data = self.bytes().copy()
-        system.map_pages(self.size, shared=False, at=self.address)
-        self.bytes()[:] = data
-
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not finalizing():
             self._ledger.end(self)
@@ -37,15 +33,22 @@ class Ledger:
         self.idle = False
         """Set while nobody collects `returns`, so that ended leases free their pages at once."""
         self._mappings: list[Mapping] = []
+        # Private mappings of the same segments, for forked children. They are never touched here,
+        # and stand in for descriptors, of which a program that keeps batches would run out.
+        self._twins: list[Mapping] = []
         self._out: set[Place] = set()
         self._returns: deque[tuple[Place, bool]] = deque()
         self._inherited: deque[tuple[Place, range]] = deque()  # with the forks that saw each
         self._witnesses: list[forks.Witness] = []
         forks.observers.add(self)
+        _ledgers.add(self)
 
     def attach(self, fd: int, size: int) -> None:
         """Map the arena's next segment. The caller may then close `fd`."""
+        # Read-only, or a system that does not overcommit would reserve memory for all of it.
+        twin = Mapping(size, fd, shared=False, writable=False)
         self._mappings.append(Mapping(size, fd, shared=True))
+        self._twins.append(twin)
 
     def lease(self, place: Place) -> Bytes:
         self._out.add(place)
@@ -85,6 +88,15 @@ class Ledger:
                 start = offset + size
             system.discard_shared_pages(mapping.address + start, mapping.size - start)
             mapping.shrink(start)
+            self._twins[number].shrink(start)
+
+    def isolate(self) -> None:
+        """In a forked child: make the leased blocks copy-on-write, like the rest of its memory."""
+        for number, twin in enumerate(self._twins):
+            ends = (offset + size for segment, offset, size in self._out if segment == number)
+            twin.shrink(max(ends, default=0))
+            if twin.size:
+                twin.move_over(self._mappings[number])
 
     def exposed(self) -> bool:
         return bool(self._out)
@@ -111,3 +123,16 @@ class Ledger:
                     self._inherited.append((place, seen_by))
                 else:
                     self._release(place)
+
+
+_ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
+
+
+def _isolate_ledgers() -> None:
+    inherited = list(_ledgers)
+    _ledgers.clear()  # this child's own children inherit private pages
+    for ledger in inherited:
+        ledger.isolate()
+
+
+os.register_at_fork(after_in_child=_isolate_ledgers)

@@ -69,17 +69,26 @@ class Footprint(Span):
 class Mapping(Span):
     """Pages mapped from a descriptor, or fresh ones without. Unlike `mmap`, it holds none open."""
 
-    def __init__(self, size: int, fd: int = -1, offset: int = 0, *, shared: bool) -> None:
+    def __init__(
+        self, size: int, fd: int = -1, offset: int = 0, *, shared: bool, writable: bool = True
+    ) -> None:
         self.size = size
-        self.address = system.map_pages(size, fd, offset, shared=shared)
+        self.address = system.map_pages(size, fd, offset, shared=shared, writable=writable)
         self._unmap = finalize(self, system.unmap_pages, self.address, size)
 
     def shrink(self, size: int) -> None:
         """Give up the addresses beyond `size`."""
         self._unmap.detach()
-        system.unmap_pages(self.address + size, self.size - size)
-        self.size = size
+        # First, so that a child forked by another thread never claims addresses that are gone.
+        surplus, self.size = self.size - size, size
+        system.unmap_pages(self.address + size, surplus)
         self._unmap = finalize(self, system.unmap_pages, self.address, size)
+
+    def move_over(self, other: "Mapping") -> None:
+        """Hand these pages over to `other`, in place of its first ones, and make them writable."""
+        self._unmap.detach()
+        size, self.size = self.size, 0
+        system.move_pages(self.address, size, other.address)
 
 
 class Segment:

@@ -17,11 +17,16 @@ SHM_DIRECTORY = "/dev/shm"
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _MADV_POPULATE_WRITE = 23
+_MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.mremap.restype = ctypes.c_ssize_t
+_libc.mremap.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p]
+_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -40,16 +45,28 @@ def open_anonymous_object() -> int:
     return os.memfd_create("shm-dataloader")
 
 
-def map_pages(size: int, fd: int = -1, offset: int = 0, *, shared: bool, at: int = 0) -> int:
+def map_pages(
+    size: int, fd: int = -1, offset: int = 0, *, shared: bool, at: int = 0, writable: bool = True
+) -> int:
     """Map `fd`, or fresh pages without one. With `at`, replace whatever is mapped there."""
     flags = _MAP_NORESERVE | (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
     flags |= (mmap.MAP_ANONYMOUS if fd < 0 else 0) | (_MAP_FIXED if at else 0)
-    address: int = _libc.mmap(at, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
-    if address == -1:
+    access = _READ_WRITE if writable else mmap.PROT_READ
+    return _mapped(_libc.mmap(at, size, access, flags, fd, offset), size)
+
+
+def move_pages(address: int, size: int, to: int) -> None:
+    """Move a mapping over whatever is at `to`, and make it writable. It needs no descriptor."""
+    _mapped(_libc.mremap(address, size, size, _MREMAP_MAYMOVE | _MREMAP_FIXED, to), size)
+    _mapped(_libc.mprotect(to, size, _READ_WRITE), size)
+
+
+def _mapped(result: int, size: int) -> int:
+    if result == -1:
         code = ctypes.get_errno()
         hint = " (or too many mappings: see vm.max_map_count)" * (code == errno.ENOMEM)
         raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}{hint}")
-    return address
+    return result
 
 
 def unmap_pages(address: int, size: int) -> None:

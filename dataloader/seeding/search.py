@@ -18,8 +18,6 @@ from dataloader.seeding import inspection
 from dataloader.seeding.generators import generator_types
 from dataloader.seeding.inspection import class_name, is_plain_code, keeps_own_generators
 from shm import Storage
-from shm.leases import Lease
-from shm.segment import root_of
 
 _WIDE = 256  # a container with more items is searched in bulk, without paths
 _PATIENCE = 20_000  # so is everything, after this many objects
@@ -57,8 +55,6 @@ class Survey:
 
     generators: list[Sighting] = field(default_factory=list)
     storages: list[Storage] = field(default_factory=list)
-    leases: set[Lease] = field(default_factory=set)
-    """Batches of another loader."""
     epoch_parts: dict[str, Any] = field(default_factory=dict)
     """The objects that have a `set_epoch`, by path."""
     indexed_parts: dict[str, Any] = field(default_factory=dict)
@@ -159,7 +155,6 @@ class _Walk:
                 self._found.generators.append(Sighting(path, obj, of_library))
             case _Role.STORAGE:
                 self._found.storages.append(obj)
-                self._note_lease(obj.memory)
             case _Role.FUNCTION:
                 self._visit_function(path, obj)
             case _Role.CLASS:
@@ -168,15 +163,9 @@ class _Walk:
                 if obj.size <= _WIDE or not self._shallow:
                     self._add([(path, obj.ravel().tolist())])
             case _Role.ARRAY if kind.cls is np.ndarray and obj.base is not None:
-                self._note_lease(obj)
                 self._add([(path, Storage.behind(obj))])
             case _Role.HOLDER:
                 self._visit_holder(path, obj, kind)
-
-    def _note_lease(self, array: Any) -> None:
-        owner: object = root_of(array).base
-        if isinstance(owner, Lease):
-            self._found.leases.add(owner)
 
     def _visit_holder(self, path: str, obj: Any, kind: _Kind) -> None:
         if kind.has_epoch:

@@ -98,3 +98,30 @@ def test_a_long_pickle_travels_in_a_block_that_comes_back_at_once():
     link, words = Link(), [str(n) for n in range(50_000)]
     assert link.send(lambda: words) == words
     assert link.backed() > 0 and link.ledger.leased_bytes() == 0
+
+
+def in_a_fork(check):
+    if not (pid := os.fork()):
+        try:
+            os._exit(0 if check() else 1)
+        finally:
+            os._exit(2)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_leased_blocks_are_copy_on_write_in_children_and_grandchildren(closed):
+    link = Link()
+    first, dropped, last = (link.send(lambda: np.full(LARGE, 1)) for _ in range(3))
+    first += 1
+    del dropped
+    if closed:
+        link.ledger.close()
+
+    def add_ten(value):
+        first[:] += 10
+        last[:] += 10
+        return (first == value + 1).all() and (last == value).all()
+
+    assert in_a_fork(lambda: add_ten(11) and in_a_fork(lambda: add_ten(21)) and add_ten(21))
+    assert (first == 2).all() and (last == 1).all()

@@ -72,8 +72,6 @@ def _settle(payload: Inheritance | Packed) -> tuple[Job, Survey]:
         return take_stock(payload.load())
     gc.freeze()  # a collection would write to every inherited object, and so copy its page
     native_threads.limit(payload.libraries)
-    for lease in payload.found.leases:
-        lease.make_private()
     for fd, offset in payload.file_offsets.items():
         with contextlib.suppress(OSError):
             system.reopen_file(fd, offset)
