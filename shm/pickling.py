@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from shm.arena import LARGE, Arena, Block, Place
 from shm.segment import Bytes, address_of, root_of
+from shm.storage import Storage
+from shm.tensors import Tensor
 
 Reduced = tuple[Any, ...]
 Reducers = dict[type, Callable[[Any], Reduced]]
@@ -30,6 +32,9 @@ class Packet(NamedTuple):
 
 _PROCESS_REDUCERS: Reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 """How `multiprocessing` sends pipes, shared values and the like. It has no public name."""
+
+_BY_VALUE: Reducers = {Tensor: Tensor.__reduce__, Storage: Storage.__reduce__}
+"""Sent as by `multiprocessing`, a batch's tensors would arrive as if the user had shared them."""
 
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
@@ -118,7 +123,7 @@ class Packer:
             pickler.clear_memo()
 
     def _value_pickler(self) -> _ValuePickler:
-        pickler = with_reducers(_ValuePickler, self._reducers)(
+        pickler = with_reducers(_ValuePickler, _BY_VALUE | self._reducers)(
             self._file, 5, buffer_callback=self._in_band
         )
         pickler.class_numbers = self._class_numbers
