@@ -57,6 +57,10 @@ class Region(Span):
 
     copy_on_write = False
     """Set once this process's writes have stopped reaching the segment."""
+    packed = False
+    """Whether other regions lie on the same pages."""
+    mover: int | None = None
+    """The process that shared it for its workers, unless the user has shared it since."""
 
     def __init__(self, home: object, address: int, size: int, offset: int) -> None:
         self.address, self.size, self.offset = address, size, offset
@@ -64,7 +68,7 @@ class Region(Span):
         self._home = home
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (self.segment, self.offset, self.size)
+        return _attach, (self.segment, self.offset, self.size, self.packed, self.mover)
 
 
 class Pages(Region):
@@ -84,6 +88,7 @@ class Pages(Region):
             data = data if self.size else None
             self.segment = self._slab.share(self.offset, self._padded, data)
             self._generation = forks.generation
+            _register(self)
 
     def sent(self) -> None:
         """Note that another process may see these pages for longer than this one does."""
@@ -120,15 +125,37 @@ class Packing:
                 pages = Pages(16 * PAGE)
                 pages.share(None)
                 pages.sent()  # any of its regions may be
+                _shared.discard(pages)  # its regions are listed instead
                 self._pages, self._used = weakref.ref(pages), 0
             start, self._used = self._used, self._used + round_up(max(data.size, 1), 64)
         region = Region(pages, pages.address + start, data.size, pages.offset + start)
-        region.segment = pages.segment
+        region.segment, region.packed = pages.segment, True
         region.bytes()[:] = data
+        _register(region)
         return region
 
 
 _lock = forks.Lock()
+# Regions, not storages: an export keeps its region alive, but not its storage.
+_shared: weakref.WeakSet[Region] = weakref.WeakSet()
+
+
+def _register(region: Region) -> None:
+    with _lock:
+        _shared.add(region)
+
+
+def shared_regions() -> list[Region]:
+    """The regions in which this process's writes can reach another process, by address."""
+    with _lock:
+        regions = [region for region in _shared if region.size and not region.copy_on_write]
+    return sorted(regions, key=lambda region: region.address)
+
+
+def count_shared_regions() -> int:
+    return len(_shared)
+
+
 # Small and large apart, or short-lived large ones would spread the small over many segments.
 _open_slabs: weakref.WeakValueDictionary[bool, _Slab] = weakref.WeakValueDictionary()
 
@@ -147,30 +174,28 @@ def _reserve(size: int) -> tuple[_Slab, int]:
 _windows: weakref.WeakValueDictionary[tuple[Segment, int], Mapping] = weakref.WeakValueDictionary()
 
 
-def _attach(segment: Segment, offset: int, size: int) -> Region:
+def _attach(segment: Segment, offset: int, size: int, packed: bool, mover: int | None) -> Region:
     """Another process's region. All regions of a segment share one mapping."""
     extent = max(_SLAB, round_up(size))
     if (window := _windows.get((segment, extent))) is None:
         window = _windows[segment, extent] = segment.map(extent)
     region = Region(window, window.address + offset, size, offset)
-    region.segment = segment
+    region.segment, region.packed, region.mover = segment, packed, mover
+    _register(region)
     return region
 
 
-def pages_of(region: Region) -> range:
-    return range(region.address // PAGE, round_up(region.address + region.size) // PAGE)
-
-
 def map_copy_on_write(regions: Iterable[Region]) -> None:
-    """Keep this process's later writes to the pages of shared `regions` to itself."""
+    """Keep this process's later writes to the pages of `regions`, sorted by address, to itself."""
     runs: list[tuple[int, int, Segment, int]] = []  # first page, end page, segment, its shift
-    for region in sorted(regions, key=lambda region: region.address):
+    for region in regions:
         assert region.segment is not None
         region.copy_on_write = True
-        pages, origin = pages_of(region), (region.segment, region.offset - region.address)
+        pages = range(region.address // PAGE, round_up(region.address + region.size) // PAGE)
+        origin = region.segment, region.offset - region.address
         if runs and pages.start <= runs[-1][1] and origin == runs[-1][2:]:
             runs[-1] = (runs[-1][0], max(runs[-1][1], pages.stop), *origin)
-        elif pages:
+        else:
             runs.append((pages.start, pages.stop, *origin))
     for start, stop, segment, shift in runs:
         at = start * PAGE

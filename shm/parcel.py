@@ -10,7 +10,8 @@ import mmap
 import pickle
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterator
+from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -18,10 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shm import system
+from shm.pages import Region, shared_regions
 from shm.pickling import Reduced, Reducers, with_reducers
 from shm.segment import Bytes, Footprint, Segment, address_of, root_of
 from shm.storage import Storage
-from shm.tensors import Tensor
 
 _LARGE = 16 << 10
 
@@ -44,23 +45,39 @@ class Parcel:
     """Pickles for processes that are being spawned. Use one parcel for all of them.
 
     Large arrays are copied to shared memory the first time they are met, memory maps are mapped
-    again, and arrays that alias one of `storages` still do so on arrival.
+    again, tensors are shared for workers, and their exports are still aliases on arrival.
     """
 
-    def __init__(self, storages: Iterable[Storage], reducers: Reducers) -> None:
-        shared = [storage for storage in storages if storage.is_shared() and storage.can_cross()]
-        self._storages = sorted(shared, key=_start)
+    def __init__(self, reducers: Reducers) -> None:
         self._reducers = reducers
+        self._regions: list[Region] = []
+        self._storages: set[Storage] = set()  # one made while pickling must last until the start
+        self._exports_moved = False
         self._stashes: list[_Stash] = []
         self._stashed: dict[tuple[Any, ...], tuple[object, int, int]] = {}
 
     def dump(self, obj: object) -> "Packed":
         """Only valid inside `Process.start`, where locks and queues allow being pickled."""
-        file = io.BytesIO()
-        with_reducers(_Pickler, self._reducers)(file, self).dump(obj)
+        with _passing_descriptors_once():
+            file = self._pickle(obj)
+            if self._exports_moved:  # they were not known as aliases, and went as copies
+                file = self._pickle(obj)
         # Kept out of the start-up pipe, where writing blocks for good if the process dies first.
         stashes = [*self._stashes, _Stash(np.frombuffer(file.getbuffer(), np.uint8))]
         return Packed([(stash.segment, stash.size) for stash in stashes])
+
+    def _pickle(self, obj: object) -> io.BytesIO:
+        file, self._regions, self._exports_moved = io.BytesIO(), shared_regions(), False
+        try:
+            with_reducers(_Pickler, self._reducers)(file, self).dump(obj)
+        finally:
+            self._regions = []
+        return file
+
+    def reduce_storage(self, storage: Storage) -> Reduced:
+        self._storages.add(storage)
+        self._exports_moved |= storage.share_for_workers()
+        return storage.reduce_as_is()
 
     def reduce_array(self, array: NDArray[Any]) -> Reduced | None:
         if array.dtype.hasobject or not array.size:
@@ -71,12 +88,12 @@ class Parcel:
         if array.flags.owndata:
             return None
         address = address_of(array)
-        if not (after := bisect.bisect(self._storages, address, key=_start)):
+        if not (after := bisect.bisect(self._regions, address, key=lambda region: region.address)):
             return None
-        storage = self._storages[after - 1]
-        if (offset := address - _start(storage)) >= storage.nbytes():
+        region = self._regions[after - 1]
+        if (offset := address - region.address) >= region.size:
             return None
-        return _alias, (storage, array.shape, array.dtype, offset, array.strides)
+        return _alias, (region, array.shape, array.dtype, offset, array.strides)
 
     def _reduce_large(self, array: NDArray[Any]) -> Reduced | None:
         if array.nbytes < _LARGE:
@@ -97,6 +114,19 @@ class Parcel:
                 return len(self._stashes) - 1, self._stashes[-1].add(data)
         self._stashes.append(_Stash(data))
         return len(self._stashes) - 1, 0
+
+
+@contextlib.contextmanager
+def _passing_descriptors_once() -> Iterator[None]:
+    """A process cannot be spawned if it is given one descriptor twice, as a second pickle would."""
+    if (popen := get_spawning_popen()) is None:
+        yield
+        return
+    vars(popen)["duplicate_for_child"] = functools.cache(popen.duplicate_for_child)
+    try:
+        yield
+    finally:
+        del vars(popen)["duplicate_for_child"]
 
 
 class _StashRef(int):
@@ -135,6 +165,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is np.ndarray or type(obj) is np.memmap:
             return self._parcel.reduce_array(obj) or NotImplemented
+        if type(obj) is Storage:
+            return self._parcel.reduce_storage(obj)
         if isinstance(obj, type | types.FunctionType) and _in_script(obj):
             return NotImplemented
         return super().reducer_override(obj)
@@ -167,12 +199,8 @@ def _names_on_import(main: types.ModuleType) -> set[str]:
     return assigned | {n.name for n in nodes if isinstance(n, ast.FunctionDef | ast.ClassDef)}
 
 
-def _start(storage: Storage) -> int:
-    return address_of(storage.memory)
-
-
-def _alias(storage: Storage, *layout: Any) -> NDArray[Any]:
-    return Tensor.on(storage, *layout).numpy()
+def _alias(region: Region, shape: Any, dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, region.bytes(), offset, strides)
 
 
 def _reduce_memmap(array: NDArray[Any]) -> Reduced | None:

@@ -1,5 +1,6 @@
 """The bytes behind tensors, and how they move to shared memory."""
 
+import os
 import weakref
 from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
@@ -10,11 +11,19 @@ from numpy.typing import NDArray
 
 from shm import forks
 from shm.leases import Lease
-from shm.pages import Packing, Pages, Region, map_copy_on_write, pages_of
+from shm.pages import (
+    Packing,
+    Pages,
+    Region,
+    count_shared_regions,
+    map_copy_on_write,
+    shared_regions,
+)
 from shm.segment import Bytes, address_of, root_of
 from shm.system import PAGE
 
 _OWN_PAGES = 64 << 10
+_CROWD = 1024  # shared regions; until then, each storage that moves for workers gets its own pages
 # Kept apart because workers map the second kind copy-on-write, a page at a time.
 _packed_for_user, _packed_for_workers = Packing(), Packing()
 _moving = forks.Lock()
@@ -29,7 +38,7 @@ class Storage:
     on the heap, and its first export moves it to pages whose address never changes.
     """
 
-    __slots__ = ("__weakref__", "_borrowed", "_exported", "_for_workers", "_region", "memory")
+    __slots__ = ("__weakref__", "_borrowed", "_exported", "_region", "memory")
 
     memory: Bytes
     """The bytes at their present place. Only what `export` returns follows a move."""
@@ -53,7 +62,7 @@ class Storage:
         self.memory = memory
         self._region: Region | None = None
         self._borrowed = borrowed
-        self._exported = self._for_workers = False
+        self._exported = False
 
     def _settle(self, region: Region) -> None:
         self._hold(region.bytes())
@@ -81,6 +90,9 @@ class Storage:
                     pages = Pages(self.nbytes())
                     pages.bytes()[:] = self.memory
                     self._settle(pages)
+        elif self._region is not None and self._region.packed and self._region.mover == os.getpid():
+            # The user may still share it, and once exported it could not leave its neighbours.
+            self._move_for_workers(None)
         self._exported = True
         return self.memory
 
@@ -91,24 +103,45 @@ class Storage:
                 "cannot share borrowed memory: its lender would be left behind. "
                 "Copy it first, with shm.tensor(a).share_memory_()."
             )
-        self._share(_packed_for_user)
-        self._for_workers = False
+        with _moving:
+            region = self._region
+            if region is None or region.segment is None:
+                self._move(_packed_for_user)
+            elif not region.packed:
+                region.mover = None
+            elif region.mover is not None and self.can_cross() and not self._exported:
+                self._move(_packed_for_user)  # workers isolate its neighbours, and so its page
         return self
 
-    def _share(self, packing: Packing) -> None:
-        with _moving:
-            if self.is_shared():
-                return
-            if isinstance(self._region, Pages):
-                self._region.share(self.memory)
-            elif self.nbytes() < PAGE:
-                self._settle(packing.add(self.memory))
+    def _move(self, packing: Packing | None) -> Region:
+        """Move to shared memory: in place if it has pages of its own, else to a new address."""
+        region = self._region
+        if isinstance(region, Pages):
+            if region.segment is None:
+                region.share(self.memory)
+        else:
+            if region is not None:
+                _shared.pop((region.segment, region.offset), None)
+            if packing and self.nbytes() < PAGE:
+                region = packing.add(self.memory)
             else:
-                pages = Pages(self.nbytes())
-                pages.share(self.memory)
-                self._settle(pages)
-            assert self._region is not None
-            _shared[self._region.segment, self._region.offset] = self
+                region = Pages(self.nbytes())
+                region.share(self.memory)
+            self._settle(region)
+        _shared[region.segment, region.offset] = self
+        return region
+
+    def _move_for_workers(self, packing: Packing | None) -> None:
+        with _moving:
+            self._move(packing).mover = os.getpid()
+
+    def share_for_workers(self) -> bool:
+        """Share it if it can be, as subject to `isolate`. True if exports have moved with it."""
+        with _moving:
+            if self.is_shared() or not self.can_cross():
+                return False
+            self._move_for_workers(_packed_for_workers if count_shared_regions() > _CROWD else None)
+            return self._exported
 
     def can_cross(self) -> bool:
         """Whether another process can be given these very bytes, and not only a copy."""
@@ -122,54 +155,40 @@ class Storage:
 
     def reduce_for_process(self) -> tuple[Any, ...]:
         """Like `__reduce__`, but the receiving process shares the bytes where it can."""
-        if not self.can_cross():
-            return self.__reduce__()
-        self._share(_packed_for_user)
-        return _attach, (self._region, self._for_workers)
+        if self.can_cross():
+            self.share_memory_()
+        return self.reduce_as_is()
+
+    def reduce_as_is(self) -> tuple[Any, ...]:
+        """For another process: these very bytes if they are shared, and otherwise a copy."""
+        if self.is_shared() and self.can_cross():
+            return _attach, (self._region,)
+        return self.__reduce__()
 
     def __repr__(self) -> str:
         return f"shm.Storage(nbytes={self.nbytes()}, shared={self.is_shared()})"
 
     @staticmethod
-    def behind(array: NDArray[Any]) -> "Storage | None":
-        """The shared storage that `array` was exported from, if that is still alive."""
-        region: object = root_of(array).base
-        return _shared.get((region.segment, region.offset)) if isinstance(region, Region) else None
-
-    @staticmethod
     def share_with_workers(storages: Iterable["Storage"]) -> None:
-        """Share those that can be, but unlike `share_memory_`, as subject to `isolate`."""
+        """Call `share_for_workers` on each."""
         for storage in storages:
-            if storage.can_cross() and not storage.is_shared():
-                storage._share(_packed_for_workers)
-                storage._for_workers = True
+            storage.share_for_workers()
 
     @staticmethod
-    def isolate(storages: Iterable["Storage"]) -> None:
+    def isolate() -> None:
         """In a worker: keep later writes private, except to what the user shared."""
-        regions = {s: s._region for s in storages if s._region and s.is_shared() and s.can_cross()}
-        moved = {storage: region for storage, region in regions.items() if storage._for_workers}
-        # The user may have shared a storage after it was packed among the others.
-        small = [region for s, region in regions.items() if s not in moved and region.size < PAGE]
-        if stay_shared := {page for region in small for page in pages_of(region)}:
-            for storage, region in list(moved.items()):
-                if region.size < PAGE and not stay_shared.isdisjoint(pages_of(region)):
-                    del moved[storage]
-                    if not storage._exported:  # else it has to stay with its aliases
-                        storage._hold(storage.memory.copy())
-        map_copy_on_write(moved.values())
+        map_copy_on_write(region for region in shared_regions() if region.mover is not None)
 
 
 def _load(memory: NDArray[Any]) -> Storage:
     return Storage.wrap(memory if memory.flags.writeable else memory.copy(), borrowed=False)
 
 
-def _attach(region: Region, for_workers: bool) -> Storage:
+def _attach(region: Region) -> Storage:
     storage = _shared.get((region.segment, region.offset))
     if storage is None or not storage.can_cross():
         storage = _shared[region.segment, region.offset] = Storage()
         storage._settle(region)
-        storage._for_workers = for_workers
     return storage
 
 

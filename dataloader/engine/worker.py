@@ -81,7 +81,7 @@ class Worker:
             except Exception as error:
                 add_note(error, f"Raised by worker_init_fn({self._id}).")
                 raise
-        Storage.isolate(self._found.storages)
+        Storage.isolate()
 
     def _introduce(self) -> None:
         job, epoch = self._job, self._epoch

@@ -162,8 +162,6 @@ class _Walk:
             case _Role.ARRAY if kind.cls is np.ndarray and obj.dtype == object:
                 if obj.size <= _WIDE or not self._shallow:
                     self._add([(path, obj.ravel().tolist())])
-            case _Role.ARRAY if kind.cls is np.ndarray and obj.base is not None:
-                self._add([(path, Storage.behind(obj))])
             case _Role.HOLDER:
                 self._visit_holder(path, obj, kind)
 

@@ -77,7 +77,7 @@ class Launcher:
             if self.method == "forkserver":
                 forkserver.ensure_running()
             reducers = torch.DATASET_REDUCERS if (torch := torch_support()) else {}
-            self._parcel = self._parcel or Parcel(self._found.storages, reducers)
+            self._parcel = self._parcel or Parcel(reducers)
             return _Shipment(job, self._parcel)
         # A hand-written stream may rely on the offset that its workers share.
         shares_files = job.stream and not isinstance(job.dataset, ManagedStream)
