@@ -7,9 +7,10 @@ the next sample, and collating finds the stack ready.
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
-from shm import arena
+from shm import Tensor, arena
 
 Stage = Callable[[Any], Any]
 
@@ -31,6 +32,10 @@ class _Stack:
         self, rules: Rules, model: Any, parts: tuple[NDArray[Any], Any], rows: int
     ) -> None:
         array, self._wrap = parts
+        # A sample may be of another library than its batch: the drop-in makes tensors of arrays.
+        self._restore: Callable[[NDArray[Any]], Any] = self._wrap
+        if isinstance(model, np.ndarray | Tensor):
+            self._restore = Tensor.adopt if isinstance(model, Tensor) else np.asarray
         self._rules = rules
         self._signature = type(model), model.dtype, model.shape
         self._rows = arena.empty((rows, *array.shape), array.dtype)
@@ -49,7 +54,7 @@ class _Stack:
             return self._wrap(self._rows[: self._filled])
         # Some sample differs, so the usual rule has to promote or to explain.
         return collate(
-            [self._wrap(self._rows[v.position]) if type(v) is Row else v for v in column]
+            [self._restore(self._rows[v.position]) if type(v) is Row else v for v in column]
         )
 
 
