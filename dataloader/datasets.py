@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import operator
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
@@ -108,6 +109,7 @@ class ConcatDataset(Dataset[T_co]):
 
 def locate(ends: Sequence[int], index: int) -> tuple[int, int]:
     """Which of several parts holds `index`, and its index there."""
+    index = operator.index(index)  # a narrow NumPy integer would overflow below
     if not -ends[-1] <= index < ends[-1]:
         raise IndexError(f"index {index} is out of range for {ends[-1]} samples")
     index %= ends[-1]

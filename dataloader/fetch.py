@@ -47,7 +47,7 @@ class Fetcher:
         """The collated batch and its size, if it can be had without visiting each sample."""
         if self._gatherer is None or task.number < self._gather_from:
             return None
-        if task.packed:
+        if task.packed and type(task.indices) is bytes:
             indices = np.frombuffer(task.indices, np.int64)
         elif type(task.indices) is list and set(map(type, task.indices)) == {int}:
             indices = np.array(task.indices)

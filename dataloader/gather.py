@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dataloader.bridge import torch_support
 from dataloader.collate.walker import Collator, Wrap
 from dataloader.datasets import ConcatDataset, StackDataset, Subset, TensorDataset, locate, plain
-from dataloader.orders import Indices
+from dataloader.orders import Indices, fits_int64
 from shm import arena
 
 _STOCK = TensorDataset, StackDataset, ConcatDataset, Subset
@@ -54,9 +54,14 @@ def _inner_rows(subset: Any, rows: Indices) -> Indices:
         if not all(issubclass(kind, int | np.integer) for kind in set(map(type, keys))):
             raise _NotArraysError
         inner = np.array(keys)
-    if inner.ndim != 1 or inner.dtype.kind not in "iu":
+    return _as_rows(inner)
+
+
+def _as_rows(indices: NDArray[Any]) -> Indices:
+    """NumPy would wrap a large uint64 around to a negative row, and a narrow dtype in a sum."""
+    if not fits_int64(indices):
         raise _NotArraysError
-    return inner
+    return indices.astype(np.int64, copy=False)
 
 
 def reads_in_bulk(dataset: Any) -> bool:
@@ -112,7 +117,7 @@ class Gatherer:
         """The batch, or None if each sample needs a visit, if only to fail at the right one."""
         self._collator.refresh()
         try:
-            return self._fill(self._pick(dataset, indices, None), len(indices))
+            return self._fill(self._pick(dataset, _as_rows(indices), None), len(indices))
         except (_NotArraysError, IndexError):
             return None
 
@@ -121,7 +126,7 @@ class Gatherer:
             self._roles[kind] = _role(dataset)
         role = self._roles[kind]
         if role is None:
-            if (parts := self._collator.split(dataset)) is None or rows.dtype.kind not in "iu":
+            if (parts := self._collator.split(dataset)) is None:
                 raise _NotArraysError
             array, wrap = parts
             return _Pick([(array, rows, where)], wrap, (kind, dataset.dtype, array.shape[1:]))
@@ -138,8 +143,10 @@ class Gatherer:
 
     def _pick_across(self, dataset: Any, rows: Indices, where: Indices) -> Any:
         ends = dataset.cumulative_sizes
-        if rows.dtype.kind not in "iu" or rows.min() < 0:
+        if (lowest := rows.min()) < -ends[-1]:
             raise _NotArraysError
+        if lowest < 0:
+            rows = np.where(rows < 0, rows + ends[-1], rows)
         numbers = np.searchsorted(ends, rows, side="right")
         picks = []
         for number in np.unique(numbers).tolist():

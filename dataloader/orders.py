@@ -1,5 +1,6 @@
 """An epoch's indices as arrays that can be read from any position."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,23 @@ BLOCK = 1 << 14
 """How many indices to compute at a time."""
 
 _IN_MEMORY = 1 << 21
+
+
+def fits_int64(array: NDArray[Any]) -> bool:
+    """Whether `array` is a flat array of integers that a cast to `Indices` leaves as they are."""
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        return False
+    return array.dtype.kind == "i" or int(array.max(initial=0)) < 1 << 63
+
+
+def key_table(keys: Any) -> NDArray[Any]:
+    """`keys` as an array: of integers if they fit `Indices`, and otherwise of objects."""
+    with contextlib.suppress(ValueError):  # keys of several shapes
+        if fits_int64(table := np.asarray(keys)):
+            return table
+    listed = keys.tolist() if hasattr(keys, "tolist") else keys
+    plain = (int(key) if isinstance(key, np.integer) else key for key in listed)
+    return np.fromiter(plain, object, len(listed))
 
 
 @dataclass(frozen=True)
@@ -30,8 +48,18 @@ class Order:
     def sequential(cls, length: int) -> "Order":
         return cls(length, lambda positions: positions)
 
-    def read(self, start: int, stop: int) -> Indices:
-        return self.at(np.arange(start, min(stop, self.length))).astype(np.int64, copy=False)
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """`Indices`, unless they come from a `key_table` of objects."""
+        indices = self.at(np.arange(start, min(stop, self.length)))
+        return indices if indices.dtype.hasobject else indices.astype(np.int64, copy=False)
+
+    def batches(self, start: int, stop: int, size: int) -> list[bytes] | list[list[Any]]:
+        """Batches `start` to `stop`, each as the bytes of its `Indices`, or else as a list."""
+        indices = self.read(start * size, stop * size)
+        if indices.dtype.hasobject:
+            return [indices[at : at + size].tolist() for at in range(0, len(indices), size)]
+        data, step = indices.tobytes(), size * indices.itemsize
+        return [data[at : at + step] for at in range(0, len(data), step)]
 
     def then(self, lookup: Callable[[Indices], Indices]) -> "Order":
         return replace(self, at=lambda positions: lookup(self.at(positions)))

@@ -92,9 +92,10 @@ class SubsetRandomSampler(ArraySampler):
     """The given indices, in random order."""
 
     def __init__(self, indices: Sequence[int], generator: Any = None) -> None:
-        self.indices, self.generator = np.asarray(indices), generator
-        if self.indices.size and (self.indices.dtype.kind not in "iu" or self.indices.ndim != 1):
-            raise TypeError(f"indices must be a sequence of integers, not of {self.indices.dtype}")
+        self.indices, self.generator = orders.key_table(indices), generator
+        for key in self.indices if self.indices.dtype.hasobject else ():
+            if type(key) is not int:
+                raise TypeError(f"indices must be a sequence of integers, but one is {key!r}")
 
     def order(self, seed: int | None) -> Order:
         return orders.permutation(len(self), self._seed(seed)).then(self.indices.__getitem__)

@@ -88,12 +88,12 @@ class Task(NamedTuple):
     indices: Any
     """Whatever the sampler gave, or None for a stream."""
     packed: bool = False
-    """Set if `indices` is the bytes of an int64 array, which pickle faster than the array."""
+    """Set if `indices` is from `Order.batches`: mostly bytes, which pickle fast."""
 
     def index_list(self, batched: bool) -> Any:
-        if self.packed:
+        if self.packed and type(self.indices) is bytes:
             return memoryview(self.indices).cast("q").tolist()
-        return self.indices if batched else [self.indices]
+        return self.indices if batched or self.packed else [self.indices]
 
 
 class Status(enum.IntEnum):

@@ -141,10 +141,9 @@ class _ArraySource(Source):
         ahead, per_block = set(progress.ahead), max(BLOCK // size, 1)
         for start in range(progress.batches, total, per_block):
             stop = min(start + per_block, total)
-            block = order.read(start * size, stop * size).tobytes()
-            for number, at in enumerate(range(0, len(block), 8 * size), start):
+            for number, indices in enumerate(order.batches(start, stop, size), start):
                 if number not in ahead:
-                    yield Task(number, number * size, block[at : at + 8 * size], True)
+                    yield Task(number, number * size, indices, True)
 
     def reach(self, requests: int) -> None:
         if self._exhausted_at is not None and requests >= self._exhausted_at:

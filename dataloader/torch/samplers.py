@@ -64,7 +64,7 @@ def order(sampler: Any, seed: int | None) -> Order:
     if _is(sampler, data.SubsetRandomSampler):
         size = len(sampler.indices)
         shuffled = _permutation(size, generator) if seed is None else orders.permutation(size, seed)
-        return shuffled.then(np.asarray(sampler.indices).__getitem__)
+        return shuffled.then(orders.key_table(sampler.indices).__getitem__)
     if _is(sampler, data.RandomSampler):
         if seed is None:
             return _random_order(sampler)
