@@ -30,12 +30,20 @@ def random_dataset(rng, length, width, depth=0):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_nested_datasets_are_gathered_in_one_call(seed):
+def test_nested_datasets_are_gathered_in_one_call(seed, monkeypatch):
     rng = random.Random(seed)
     dataset = random_dataset(rng, 12, rng.choice([3, 3000]))
     indices = rng.choices(range(12), k=7)
     expected = dl.default_collate([dataset[index] for index in indices])
+
+    def visit(self, index):
+        pytest.fail(f"sample {index} of a {type(self).__name__} was read on its own")
+
+    for stock in (dl.TensorDataset, dl.StackDataset, dl.Subset, dl.ConcatDataset):
+        # A function each, since that is how a stock dataset is recognised.
+        monkeypatch.setattr(stock, "__getitem__", lambda self, index: visit(self, index))
     assert_same(next(iter(dl.DataLoader(dataset, batch_sampler=[indices]))), expected)
+    assert_same(next(iter(dl.DataLoader(dl.Subset(dataset, indices), 7))), expected)
     plain = dl.ConcatDataset([dl.Subset(dl.StackDataset(np.arange(12)), indices)] * 2)
     assert_same(Gatherer(NUMPY).gather(plain, np.arange(14)), (np.array(indices * 2),))
 
