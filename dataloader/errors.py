@@ -26,6 +26,23 @@ class CollateError(ValueError, RuntimeError):
         )
 
 
+class RoundingError(CollateError):
+    """An integer that would be rounded, because of the numbers that it is joined with."""
+
+    @classmethod
+    def of(cls, number: int, dtype: object, position: int) -> "RoundingError":
+        found = f"the integer {number}, which would be rounded to {dtype} to match other values"
+        return cls("", position, found, "Give all the values one dtype that holds them.")
+
+    def __str__(self) -> str:
+        sample = self.samples[self.args[1]]
+        return self.explain(f"cannot stack {name_field(self.field)}: sample {sample!r}")
+
+    def explain(self, culprit: str) -> str:
+        *_, found, advice = self.args
+        return f"{culprit} has {found}.\n{advice}"
+
+
 def name_field(path: Sequence[Any]) -> str:
     if not path:
         return "the samples"

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataloader.bridge import torch_support
+from dataloader.collate.promotion import common_dtype, same_dtype, to_array
 from dataloader.collate.walker import (
     TYPE_ADVICE,
     Collator,
@@ -18,6 +19,7 @@ from dataloader.collate.walker import (
     check_shapes,
     describe_type,
 )
+from dataloader.errors import RoundingError
 from shm import Tensor, arena
 
 _ROW_BY_ROW = 2048  # bytes a sample; below, `np.array` and a later copy to a block are faster
@@ -29,12 +31,19 @@ def stack_arrays(column: Column) -> NDArray[Any]:
     first = column[0]
     try:
         if first.nbytes < _ROW_BY_ROW or first.nbytes * len(column) < arena.LARGE:
-            stacked = np.array(column)
+            stacked = to_array(list(column))
             if stacked.dtype.hasobject and not first.dtype.hasobject:
                 check_alike(column, describe_type, TYPE_ADVICE)
             return stacked
-        dtype = np.result_type(*{np.asarray(array).dtype for array in column})
-        return np.stack(column, out=arena.empty((len(column), *first.shape), dtype))
+        if same_dtype(column):
+            dtype = np.result_type(first.dtype)
+        else:
+            column = [to_array(array, position) for position, array in enumerate(column)]
+            dtype = common_dtype(column)
+        out = arena.empty((len(column), *first.shape), dtype)
+        return np.stack(column, out=out, casting="unsafe")
+    except RoundingError:
+        raise
     except ValueError:
         check_shapes(column)
         raise
@@ -42,7 +51,7 @@ def stack_arrays(column: Column) -> NDArray[Any]:
 
 def _stack_numbers(column: Column) -> NDArray[Any]:
     try:
-        stacked = np.array(column)
+        stacked = to_array(list(column))
     except ValueError:
         check_shapes(column)
         raise
@@ -61,6 +70,9 @@ def _stack_tensors(column: Column) -> Tensor:
 
 def _stack_masked(column: Column) -> Any:
     check_shapes(column)
+    if not same_dtype(column):
+        dtype = common_dtype([np.ma.compressed(array) for array in column])
+        column = [np.ma.asarray(array).astype(dtype) for array in column]
     return np.ma.stack(column)
 
 
@@ -103,7 +115,7 @@ class NumpyCollator(Collator):
         if issubclass(kind, Tensor):
             return _stack_tensors
         if (torch := torch_support()) and issubclass(kind, torch.TENSOR):
-            rule: Rule = torch.stack_tensors
+            rule: Rule = torch.stack_without_rounding
             return rule
         return _stack_foreign if hasattr(kind, "__array__") and hasattr(kind, "dtype") else None
 
@@ -135,7 +147,8 @@ def default_collate(batch: Column) -> Any:
     """Stack a list of samples, field by field, along a new first axis.
 
     Containers keep their type, and so do arrays. Numbers become NumPy arrays and strings lists.
-    Mixed dtypes promote as in `np.stack`.
+    Mixed dtypes promote as in `np.stack`, but an integer is never rounded: it gets a dtype that
+    holds it, or raises `CollateError`.
     """
     return NUMPY(batch)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from dataloader.bridge import torch_support
 from dataloader.collate.leaves import NumpyCollator
+from dataloader.collate.promotion import common_dtype, holds, to_array
 from dataloader.collate.walker import Column, Rule, check_alike
 from shm import arena
 
@@ -49,14 +50,16 @@ class _PaddingCollator(NumpyCollator):
             innermost = innermost[0]
         if not isinstance(innermost, numbers.Number | np.generic):
             return self.sequences(column)
-        arrays = [np.asarray(items) for items in column]
+        arrays = [to_array(items, position) for position, items in enumerate(column)]
         axes = max(array.ndim for array in arrays)
         return self._pad([a if len(a) else a.reshape((0,) * axes) for a in arrays], np.asarray)
 
     def _pad_arrays(self, stack: Rule, column: Column) -> Any:
         if not column[0].ndim:
             return stack(column)
-        parts = [self.split(leaf) or (np.asarray(leaf), np.asarray) for leaf in column]
+        parts = [
+            self.split(leaf) or (to_array(leaf, n), np.asarray) for n, leaf in enumerate(column)
+        ]
         if parts[0][0].dtype.kind == "V":  # a type that NumPy lacks, such as bfloat16
             fill = self.split(column[0].new_full((), self._value))
             return self._pad([array for array, _ in parts], parts[0][1], fill and fill[0])
@@ -65,10 +68,11 @@ class _PaddingCollator(NumpyCollator):
     def _pad(self, arrays: list[Any], wrap: Callable[[Any], Any], fill: Any = None) -> Padded:
         check_alike(arrays, lambda array: f"{array.ndim} axes", "Padding cannot add axes.")
         # An empty list has no dtype of its own.
-        dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+        model = next((array for array in arrays if array.size), arrays[0])
+        dtype = common_dtype([a if a.size else np.empty(0, model.dtype) for a in arrays])
         shapes = np.array([array.shape for array in arrays])
-        values = arena.empty((len(arrays), *shapes.max(axis=0).tolist()), np.result_type(*dtypes))
-        if values.dtype.kind in "biu" and np.array(self._value).astype(values.dtype) != self._value:
+        values = arena.empty((len(arrays), *shapes.max(axis=0).tolist()), dtype)
+        if not holds(dtype, self._value):
             raise ValueError(
                 f"cannot pad a field of {values.dtype} with {self._value!r}: "
                 "choose another value, or leave the field out of `fields`"

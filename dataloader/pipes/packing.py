@@ -1,14 +1,30 @@
 """Packing sequences into rows. A row's address has an (address, start, stop) for each piece."""
 
+import contextlib
 import itertools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dataloader.collate.promotion import common_dtype, holds, to_array
+from dataloader.errors import RoundingError
 from dataloader.pipes.run import Address, Pairs, Run
 from dataloader.pipes.step import Step, refill
 from dataloader.samplers import check_count
+
+
+def _explain(error: RoundingError) -> ValueError:
+    return ValueError(error.explain("cannot pack field 'tokens': a sequence"))
+
+
+def _join(pieces: list[NDArray[Any]]) -> NDArray[Any]:
+    with contextlib.suppress(TypeError):  # the dtypes differ
+        return np.concatenate(pieces, casting="no")
+    try:
+        return np.concatenate(pieces, dtype=common_dtype(pieces), casting="unsafe")
+    except RoundingError as error:
+        raise _explain(error) from None
 
 
 class Pack(Step):
@@ -39,7 +55,10 @@ class Pack(Step):
         for address, item in itertools.chain(
             list(state.buffer), self.source.open(run.recalled_input())
         ):
-            tokens = np.asarray(item)
+            try:
+                tokens = to_array(item)
+            except RoundingError as error:
+                raise _explain(error) from None
             if tokens.ndim != 1 or (tokens.size > length and not split):
                 raise self._refusal(item, tokens)
             while left := tokens.size - start:
@@ -74,10 +93,15 @@ class Pack(Step):
 
     def _row(self, pieces: list[NDArray[Any]]) -> dict[str, NDArray[Any]]:
         counting, sizes = self._counting, [piece.size for piece in pieces]
-        tokens = np.concatenate(pieces)
+        tokens = _join(pieces)
         ids = counting[1 : len(sizes) + 1].repeat(sizes)
         positions = np.concatenate([counting[:size] for size in sizes])
         if room := self.length - tokens.size:
+            if not holds(tokens.dtype, self.pad_value):
+                raise ValueError(
+                    f"pack cannot pad tokens of {tokens.dtype} with {self.pad_value!r}: "
+                    "choose another pad_value, or give the tokens a wider dtype"
+                )
             tokens = np.concatenate([tokens, np.full(room, self.pad_value, tokens.dtype)])
             ids, positions = (
                 np.concatenate([a, np.zeros(room, a.dtype)]) for a in (ids, positions)
@@ -89,6 +113,6 @@ class Pack(Step):
             run.recalled_input(), {at for row in addresses for at, _, _ in row}
         )
         return {
-            row: self._row([np.asarray(items[at])[start:stop] for at, start, stop in row])
+            row: self._row([to_array(items[at])[start:stop] for at, start, stop in row])
             for row in addresses
         }

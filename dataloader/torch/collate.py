@@ -1,7 +1,7 @@
 """Collation with torch's results. Common leaves take a short cut; the rest go to torch's rules."""
 
+import contextlib
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from torch.utils.data._utils import collate as stock
 
 from dataloader.collate.leaves import split_array, stack_arrays
+from dataloader.collate.promotion import common_dtype, same_dtype
 from dataloader.collate.walker import Collator, Column, Rule, Wrap, check_shapes
 from dataloader.torch.tensors import split_tensor
 from shm import Tensor, arena
 
-_dtype = operator.attrgetter("dtype")
 _RULES = stock.default_collate_fn_map
 
 
@@ -35,14 +35,25 @@ def stack_tensors(column: Column, *, collate_fn_map: Any = None) -> Any:
         raise
 
 
+def stack_without_rounding(column: Column) -> Any:
+    """For the plain loader. Where torch's promotion would change an integer, NumPy's takes over."""
+    if same_dtype(column) or not all(isinstance(tensor, torch.Tensor) for tensor in column):
+        return stack_tensors(column)
+    integers = [t for t in column if not (t.is_floating_point() or t.is_complex())]
+    with contextlib.suppress(RuntimeError):  # torch does not promote uint16 and wider
+        dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in column})
+        if all(torch.equal(t.to(dtype.to_real()).to(t.dtype), t) for t in integers):
+            return stack_tensors(column)
+    arrays = [(t.double() if t.is_floating_point() else t).numpy(force=True) for t in column]
+    dtype = torch.from_numpy(np.empty(0, common_dtype(arrays))).dtype
+    return stack_tensors([tensor.to(dtype) for tensor in column])
+
+
 def _stack_arrays(column: Column, *, collate_fn_map: Any = None) -> Any:
     rules = _RULES if collate_fn_map is None else collate_fn_map
-    if _is_stock(rules.get(torch.Tensor)) and split_array(column[0]) is not None:
-        try:
-            if len(set(map(_dtype, column))) == 1:  # torch promotes by rules of its own
-                return torch.from_numpy(stack_arrays(column))
-        except AttributeError:
-            pass
+    plain = _is_stock(rules.get(torch.Tensor)) and split_array(column[0]) is not None
+    if plain and same_dtype(column):  # torch promotes by rules of its own
+        return torch.from_numpy(stack_arrays(column))
     check_shapes(column)
     return stock.collate_numpy_array_fn(column, collate_fn_map=rules)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import from_numpy
 
-from dataloader.torch.collate import COLLATOR, default_collate, stack_tensors
+from dataloader.torch.collate import COLLATOR, default_collate, stack_without_rounding
 from dataloader.torch.delivery import check_device, plan_delivery
 from dataloader.torch.generators import GLOBAL_GENERATOR, TorchHandle, set_initial_seed
 from dataloader.torch.samplers import is_stock_sampler, order, share_of, whole_order
@@ -44,6 +44,6 @@ __all__ = [
     "share_of",
     "shuffle_datapipe",
     "split_tensor",
-    "stack_tensors",
+    "stack_without_rounding",
     "whole_order",
 ]

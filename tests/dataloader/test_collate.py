@@ -157,3 +157,9 @@ def test_pad_collate_takes_nested_lists_and_refuses_a_value_that_does_not_fit():
     assert boxes.tolist() == [[[1, 2], [3, 4]], [[0, 0], [0, 0]]] and counts.tolist() == [2, 0]
     with pytest.raises(ValueError, match="field of bool with -100"):
         dl.pad_collate(-100)([np.ones(1, bool)])
+
+
+@pytest.mark.parametrize("shape", [3, (3, 2)])
+def test_a_batch_never_aliases_an_array_of_samples(shape):
+    samples = np.zeros(shape)
+    assert not np.shares_memory(dl.default_collate(samples), samples)
