@@ -17,9 +17,7 @@ from dataloader.inspection import objects
 from dataloader.inspection.digest import local_digest
 from dataloader.seeding.generators import generator_types
 from dataloader.seeding.search import Survey, survey
-
-Slot = tuple[str, str]
-"""The path of an object, and the name of an attribute."""
+from shm import Tensor
 
 
 def call_set_epoch(target: Any, epoch: int, seen: set[int]) -> None:
@@ -115,7 +113,9 @@ class EpochSync:
         return None
 
     def _is_shared(self, value: Any) -> bool:
-        return self._shares_memory and hasattr(type(value), "is_shared") and value.is_shared()
+        if not self._shares_memory or not hasattr(type(value), "is_shared"):
+            return False
+        return value.storage().shares_writes() if type(value) is Tensor else bool(value.is_shared())
 
     def changes(self) -> tuple[bytes, bool]:
         """What to give to `apply`, and whether there are new generators in it."""

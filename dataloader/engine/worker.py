@@ -79,7 +79,7 @@ class Worker:
                 add_note(error, f"Raised by worker_init_fn({self._id}).")
                 raise
             self._has_asked = False
-        Storage.isolate(self._found.storages)
+        Storage.isolate()
 
     def _introduce(self) -> None:
         job, epoch = self._job, self._epoch

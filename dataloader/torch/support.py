@@ -4,7 +4,7 @@ import torch
 from torch import from_numpy, set_num_threads
 
 from dataloader.inspection.digest import array_readers
-from dataloader.torch.collate import COLLATOR, default_collate, stack_tensors
+from dataloader.torch.collate import COLLATOR, default_collate, stack_without_rounding
 from dataloader.torch.delivery import check_device, plan_delivery
 from dataloader.torch.generators import (
     GLOBAL_GENERATOR,
@@ -55,6 +55,6 @@ __all__ = [
     "share_of",
     "shuffle_datapipe",
     "split_tensor",
-    "stack_tensors",
+    "stack_without_rounding",
     "whole_order",
 ]

@@ -73,8 +73,6 @@ def _settle(payload: Inheritance | Packed) -> tuple[Job, Survey]:
         return take_stock(payload.load())
     gc.freeze()  # a collection would write to every inherited object, and so copy its page
     native_threads.limit(payload.libraries)
-    for lease in payload.found.leases:
-        lease.make_private()
     job, found = payload.job, payload.found
     # A stream that picks its own part would miss whatever other workers have read.
     picks = job.worker_init_fn or isinstance(job.dataset, ManagedStream) or seems_to_split(found)

@@ -77,7 +77,7 @@ class Launcher:
             if self.method == "forkserver":
                 forkserver.ensure_running()
             reducers = torch.DATASET_REDUCERS if (torch := torch_support()) else {}
-            self._parcel = self._parcel or Parcel(self._found.storages, reducers)
+            self._parcel = self._parcel or Parcel(reducers)
             return _Shipment(job, self._parcel)
         offsets = files.find_offsets(self._found.files)
         return child.Inheritance(job, self._found, native_threads.find_libraries(), offsets)
