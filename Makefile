@@ -2,7 +2,7 @@
 PYTHON ?= python3
 ARGS ?=
 
-.PHONY: demo test lint docs integration compatibility soak flaky bench bench-wide bench-features bench-ray clean
+.PHONY: demo test lint docs integration differential compatibility soak flaky bench bench-wide bench-features bench-ray clean
 
 demo: .venvs/examples/ready
 	.venvs/examples/bin/python examples/digits.py
@@ -20,6 +20,9 @@ docs: .venvs/docs/ready
 
 integration: .venvs/integration/ready
 	tools/loopback-only .venvs/integration/bin/python -m pytest --timeout 300 tests/integration $(ARGS)
+
+differential: .venvs/integration/ready
+	.venvs/integration/bin/python -m tests.integration.differential $(ARGS)
 
 compatibility:
 	tools/check-installs $(PYTHON)
