@@ -104,7 +104,7 @@ def _from_version_1(state: dict[str, Any], layout: Layout, released: Layout) -> 
     for name in ("pipe", "subset"):
         if saved[name] == getattr(released, name):
             saved[name] = getattr(layout, name)
-    added = {"released": True, "reseeded": None, "keeps_state": False, "fresh_workers": None}
+    added = {"released": True, "reseeded": None, "stateful": False, "new": None}
     return state | {"layout": saved, "position": position and position | added}
 
 

@@ -99,8 +99,8 @@ class IndexProgress(Progress):
             "state": state and pickle.loads(state),
             "sampler_epoch": self.sampler_epoch,
             "skipped": self.skipped,
-            "keeps_state": self.keeps_state,
-            "fresh_workers": self.fresh_workers,
+            "stateful": self.keeps_state,
+            "new": self.fresh_workers,
             "tape": self.tape.recording or self.recording,
         }
 
@@ -111,8 +111,8 @@ class IndexProgress(Progress):
         self.mark = Mark(count(saved["samples"]), count(saved["digest"]), _freeze(saved["state"]))
         self.sampler_epoch = maybe_count(saved["sampler_epoch"])
         self.skipped = count(saved["skipped"])
-        self.keeps_state = expect(saved["keeps_state"], bool)
-        self.fresh_workers = maybe_count(saved["fresh_workers"])
+        self.keeps_state = expect(saved["stateful"], bool)
+        self.fresh_workers = maybe_count(saved["new"])
         self.recording = [expect(step, dict) for step in saved["tape"]]
 
 

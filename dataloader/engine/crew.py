@@ -28,7 +28,7 @@ class Team:
         found = Survey()
         if job.seeded or job.stream:
             found = survey(job.roots(), shallow=not job.seeded)
-            job.catalog.update(found, scan=job.seeded and job.reseed)
+            job.catalog.update(found, scan=job.num_workers > 0 and job.reseed)
         per_worker = job.worker_init_fn is not None or "get_worker_info" in found.names
         self.by_worker = per_worker or not (job.reseed and job.catalog.all_follow_batches())
         """Whether it matters which worker gets a batch."""

@@ -72,12 +72,14 @@ class IndexedWorker(Worker):
             raise
         finally:
             self._batches += 1
-            if (changed := self._changes.look()) is not None or self._batches == self._next_review:
-                self._review(task, bool(changed))
+            changed, new = self._changes.has_changed(), self._changes.has_new_generators()
+            if changed or new or self._batches == self._next_review:
+                self._review(task, changed, new)
 
-    def _review(self, task: Task, changed: bool) -> None:
+    def _review(self, task: Task, changed: bool, has_new_generators: bool) -> None:
         """Look at what the dataset has made on first use."""
-        if self._batches == self._next_review:
+        is_due = self._batches == self._next_review
+        if is_due:
             self._next_review *= 8
         if self._changes.keeps_state:
             self._note().keeps_state = True
@@ -85,7 +87,8 @@ class IndexedWorker(Worker):
             self._note().orders = orders
         if self._job.seeded:
             self._check_verdicts(task, changed)
-            self._adopt(self._reseeder.find_new(), task)
+            in_code = has_new_generators or (is_due and self._batches > 1)
+            self._adopt(self._reseeder.find_new(code=in_code), task)
 
     def _check_verdicts(self, task: Task, changed: bool) -> None:
         """The trial has read only a few samples, so set-up may yet come from any generator."""

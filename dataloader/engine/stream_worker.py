@@ -12,12 +12,15 @@ from dataloader.fetch import Cell
 from dataloader.inspection.throwaway import observe
 from dataloader.readers import Reader, open_reader
 from dataloader.seeding import opening, sample
+from dataloader.seeding.catalog import Held, privately
 from dataloader.seeding.first_use import ChangeWatch
 from dataloader.seeding.generators import global_handles
 from dataloader.seeding.reseeder import PipeReseeder, StreamReseeder
 from dataloader.seeding.search import Survey, survey
 from dataloader.seeding.tape import Swap, Tape
 from dataloader.streams import ManagedStream, Setting
+
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 class StreamWorker(Worker):
@@ -29,12 +32,16 @@ class StreamWorker(Worker):
         self._reseeder = kind(job, self._id, found)
         self._reader: Reader | None = None
         self._witness: opening.Witness | None = None
+        self._private: list[Held] = []
 
     def _begin(self, epoch: Epoch) -> None:
         self.close()
         self._reader, self._advised = None, False
         super()._begin(epoch)
         self._scope = sample.Scope((*self._scope.key, self._id), [0])
+        if self._in_caller:
+            left = self._reseeder.left_to_sources()
+            self._private = [h for h in self._job.catalog.named() if id(h.handle.core) in left]
 
     def _on_worker_info(self) -> None:
         if not self._has_asked and self._reader and self._reader.has_given(opening.ITEMS):
@@ -56,6 +63,10 @@ class StreamWorker(Worker):
         self._reseeder.before_batch(batches * (self._job.num_workers or 1) + self._id)
 
     def _load(self, task: Task, result: Result) -> None:
+        with privately(self._private) if self._private else _AS_THEY_ARE:
+            self._read(result)
+
+    def _read(self, result: Result) -> None:
         try:
             samples = self._next(self._reader, result) if self._reader else self._open(result)
         except Exception as error:  # a generator that has raised has lost its rest
@@ -92,7 +103,7 @@ class StreamWorker(Worker):
             samples = self._next(self._reader, result)
         assert result.position is not None
         result.position["tape"] = self._tape.recording
-        if changes and changes.look():
+        if changes and changes.has_changed():
             result.position["keeps_state"] = True
         return samples
 
@@ -159,4 +170,5 @@ class StreamWorker(Worker):
 
     def close(self) -> None:
         if self._reader:
-            self._reader.close()
+            with privately(self._private):
+                self._reader.close()

@@ -112,5 +112,8 @@ class PipeCursor:
         return changes
 
     def close(self) -> None:
-        if self._setting.readers > 1:  # they may have stopped at different items
+        """The next pass must not depend on where this one stopped, or on where it was resumed."""
+        if self._setting.readers > 1:
             self._dice.put_back()
+        else:  # as in a plain loop, a source that lives on gets new numbers
+            self._dice.move_on(self._setting.epoch.seed, self._setting.epoch.step)

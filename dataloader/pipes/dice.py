@@ -75,8 +75,9 @@ class Dice:
         self._loose: list[_Generator] = []  # seen to move, by nobody knows whom
         self._before: list[tuple[_Generator, object]] = []
         self._must_check = False
-        self._all_seeded = sum(bool(self._code(one).generators) for one in functions) > 1
-        """With several functions that draw, seeding each is cheaper than swapping states."""
+        drawing = sum(bool(self._code(function).generators) for function in functions)
+        # Seeding each is cheaper than swapping states, and leaves the caller's numbers alone.
+        self._all_seeded = drawing > 1 or not job.seeded
 
     def roller(self, code: object, key: int, *, must_repeat: bool) -> "Roller":
         self._must_check |= must_repeat
@@ -121,6 +122,11 @@ class Dice:
         for generator in self._by_core.values():
             if generator.as_found is not None:
                 generator.handle.load(generator.as_found)
+
+    def move_on(self, seed: int, step: int) -> None:
+        for generator in self._by_core.values():
+            if generator.as_found is not None:
+                generator.handle.reseed(derive("next", generator.name, seed), step)
 
 
 class Roller:

@@ -39,6 +39,9 @@ class Source(Step):
     def outline(self, describe: Callable[[Any], str]) -> str:
         return describe(self.iterable) if isinstance(self.iterable, Sequence) else "source"
 
+    def is_source(self) -> bool:
+        return True
+
     def snapshot(self) -> dict[str, Any]:
         return {}
 

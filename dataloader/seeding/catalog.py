@@ -1,6 +1,8 @@
 """The generators that a loader's dataset holds, each with the state that it was first seen in."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +24,8 @@ class Held:
     of_library: bool = False
     last_seen: str = ""
     """A hash of the state that the user last left it in."""
+    private: Any = None
+    """The state that a loader without workers has run it on to, if the caller must not see it."""
 
     @property
     def name(self) -> str:
@@ -50,6 +54,20 @@ def held_in(sightings: list[Sighting], origin: bool = True) -> list[Held]:
     return list(found.values())
 
 
+@contextlib.contextmanager
+def privately(generators: list[Held]) -> Iterator[None]:
+    callers = [held.handle.save() for held in generators]
+    for held in generators:
+        if held.private is not None:
+            held.handle.load(held.private)
+    try:
+        yield
+    finally:
+        for held, saved in zip(generators, callers, strict=True):
+            held.private = held.handle.save()
+            held.handle.load(saved)
+
+
 class Catalog:
     def __init__(self) -> None:
         self.held: list[Held] = []
@@ -73,7 +91,8 @@ class Catalog:
             held.kept |= name in self._saved_keeps
             if before := known.get(id(held.handle.core)):
                 held.kept |= before.kept
-                held.origin = before.origin if held.last_seen == before.last_seen else held.origin
+                if held.last_seen == before.last_seen:
+                    held.origin, held.private = before.origin, before.private
             if self._at_loading.get(held.path, held.last_seen) == held.last_seen:
                 held.origin = self._saved_origins.get(held.path, held.origin)
         self._saved_origins, self._saved_keeps, self._at_loading = {}, set(), {}

@@ -46,16 +46,17 @@ class ChangeWatch:
         self._names = [name for _, name, _ in slots]
         self._values = [value for _, _, value in slots]
 
-    def look(self) -> bool | None:
-        """True if an attribute has changed for the first time, so a counter shows only once.
+    def has_new_generators(self) -> bool:
+        """Whether there may be, wherever they are kept."""
+        if (census := _census()) == self._census or self._alarms == _FALSE_ALARMS:
+            return False
+        self._census, self._alarms = census, self._alarms + 1
+        return True
 
-        False if there may be new generators somewhere else, and None if nothing has happened.
-        """
+    def has_changed(self) -> bool:
+        """Whether an attribute has changed for the first time, so a counter shows only once."""
         same = map(operator.is_, map(dict.get, self._owners, self._names), self._values)
         if all(same) and list(map(len, self._sized)) == self._lengths:
-            if (census := _census()) == self._census or self._alarms == _FALSE_ALARMS:
-                return None
-            self._census, self._alarms = census, self._alarms + 1
             return False
         slots = zip(self._owners, self._names, self._values, strict=True)
         self._watch(
@@ -64,7 +65,6 @@ class ChangeWatch:
         sized = enumerate(zip(self._sized, self._lengths, strict=True))
         self._sized = [one for n, (one, length) in sized if n < self._scopes or len(one) == length]
         self._lengths, self.keeps_state = list(map(len, self._sized)), True
-        self._census = _census()
         return True
 
 

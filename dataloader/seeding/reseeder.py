@@ -22,7 +22,9 @@ class Reseeder:
 
     def __init__(self, job: Job, worker: int) -> None:
         self._job, self._worker = job, worker
-        self.candidates = job.catalog.to_reseed() if job.reseed and job.seeded else []
+        # In the caller's process, any other generator may be another thread's.
+        held = job.catalog.to_reseed() if job.num_workers else job.catalog.named()
+        self.candidates = held if job.reseed and job.seeded else []
         """The held generators that it re-seeds if they make noise."""
         self.active: list[Held] = []
         self._known = {id(held.handle.core): held for held in job.catalog.held}
@@ -94,7 +96,7 @@ class Reseeder:
             else:
                 self._before_hook[held.name] = state
                 self._users[held.name] = held.handle
-        self._users |= {held.path: held.handle for held in self._newcomers(self._survey())}
+        self._users |= {held.path: held.handle for held in self._newcomers()}
 
     def not_seeded_by_hook(self) -> list[Held]:
         """The candidates, without those that the hook has seeded. It may take milliseconds."""
@@ -164,9 +166,9 @@ class Reseeder:
             held.handle.load(saved)
         return moved
 
-    def find_new(self) -> list[Held]:
+    def find_new(self, *, code: bool = True) -> list[Held]:
         """The generators that have appeared since the last look, if they may be re-seeded."""
-        fresh = [h for h in self._newcomers(self._survey()) if not h.kept and not h.of_library]
+        fresh = [h for h in self._newcomers(code=code) if not h.kept and not h.of_library]
         return fresh if self._job.reseed and self._job.seeded else []
 
     def add(self, fresh: list[Held]) -> None:
@@ -187,10 +189,8 @@ class Reseeder:
         self.plan()
         return [held for held in fresh if self.use_of(held) != Use.SET_UP]
 
-    def _survey(self) -> Survey:
-        return survey(self._job.roots(), shallow=True)
-
-    def _newcomers(self, found: Survey) -> list[Held]:
+    def _newcomers(self, *, code: bool = True) -> list[Held]:
+        found = survey(self._job.roots(), shallow=True, code=code)
         sightings = held_in(found.generators, origin=False)
         fresh = [held for held in sightings if id(held.handle.core) not in self._known]
         for held in fresh:

@@ -5,6 +5,7 @@ import gc
 import io
 import itertools
 import logging
+import math
 import sys
 import threading
 import types
@@ -24,6 +25,7 @@ _WIDE = 256  # a container with more items is searched in bulk, without paths
 _PATIENCE = 20_000  # so is everything, after this many objects
 _HUGE = 50_000
 _CODE_DEPTH = 3  # how many globals deep to follow code; the heap scan covers the rest
+_CODE_BREADTH = 100  # objects at each depth, the nearest first: a library's code leads everywhere
 
 _ATOMS = frozenset(map(id, (str, bytes, int, float, bool, complex, type(None), range, bytearray)))
 _FILE = io.IOBase.__base__  # what files derive from; `io.IOBase` would run their code
@@ -127,6 +129,7 @@ class _Walk:
     def __init__(self, shallow: bool, depth: int) -> None:
         self._shallow = shallow
         self._generators = generator_types()
+        self._sought = *self._generators, Storage
         self._kinds: dict[int, _Kind] = {}
         self._found = Survey()
         self._visits = 0
@@ -138,9 +141,12 @@ class _Walk:
         self._add(roots.items())
         seen = self._found.seen
         for self._depth, queue in enumerate(self._queues):  # noqa: B020
+            room = len(seen) + _CODE_BREADTH if self._depth else math.inf
             while queue:
                 path, obj, of_library = queue.popleft()
-                if id(obj) not in seen:
+                if id(obj) not in seen and (
+                    len(seen) < room or issubclass(type(obj), self._sought)
+                ):
                     seen[id(obj)] = obj
                     self._visit(path, obj, of_library)
         return self._found
