@@ -147,7 +147,7 @@ class StreamProgress(Progress):
             if "end_tape" in old:
                 position.update(follows=True, end_tape=old["end_tape"], state=old.get("state"))
             if old.get("keeps_state"):
-                position["keeps_state"] = True
+                position.update(keeps_state=True, ends="end_tape" in old)
 
     def position_for(self, worker: int) -> dict[str, Any]:
         position = self.positions[worker]
@@ -155,7 +155,8 @@ class StreamProgress(Progress):
             position = {"rest": position.get("rest")}
         if "tape" not in position:  # nothing of it was delivered, but it must agree with the rest
             for other in (other for other in self.positions if "tape" in other):
-                tape, position = other["tape"], position | {"keeps_state": other.get("keeps_state")}
+                tape = other["tape"]
+                position = {name: other.get(name) for name in ("keeps_state", "ends")} | position
                 shared = [
                     {k: v for k, v in step.items() if not k.startswith("hook:")} for step in tape
                 ]

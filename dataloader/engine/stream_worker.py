@@ -1,5 +1,6 @@
 """The worker of a stream."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Iterator
@@ -85,7 +86,7 @@ class StreamWorker(Worker):
         self._tape = Tape(self._reseeder.unmanaged(), watched, saved.get("tape"))
         setting = replace(self._setting(), left=self._reseeder.left_to_sources())
         if saved.get("keeps_state"):
-            self._make_set_up(saved["tape"][0] if "tape" in saved else saved.get("end_tape", {}))
+            self._make_set_up(saved)
         if "end_tape" in saved:
             self._wind_through(setting, saved)
             if not saved.get("follows"):
@@ -107,28 +108,29 @@ class StreamWorker(Worker):
             result.position["keeps_state"] = True
         return samples
 
-    def _make_set_up(self, states: dict[str, Any]) -> None:
-        """Before generators go to `states` of a later epoch, have made what the first one made."""
+    def _make_set_up(self, saved: dict[str, Any]) -> None:
+        """Before generators go to the states of a later epoch, make what the first one made."""
+        states = saved["tape"][0] if "tape" in saved else saved.get("end_tape", {})
         handles = [held.handle for held in self._job.catalog.held if held.path]
-        now = self._tape.snapshot()
-        if all(states.get(path, state) == state for path, state in now.items()):
+        if all(states.get(path, now) == now for path, now in self._tape.snapshot().items()):
             return
 
-        def begin_a_pass() -> list[object]:
+        def read(count: int | None) -> list[object]:
             with contextlib.suppress(Exception):  # it raises again in the pass that counts
                 for source in self._sources():
-                    list(itertools.islice(source, 1))
+                    collections.deque(itertools.islice(source, count), maxlen=0)
             return [handle.position() for handle in handles]
 
         def begin_two() -> Iterator[list[object]]:
             self._settle_throwaway()
             for _ in range(2):
                 with Swap(handles, remember=False):
-                    yield begin_a_pass()
+                    yield read(1)
 
         steps, complete = observe(begin_two)
         if complete and steps[0] != steps[1]:
-            begin_a_pass()
+            is_own = isinstance(self._job.dataset, ManagedStream) or saved.get("state")
+            read(None if saved.get("ends") and not is_own else 1)  # it may keep a cursor
 
     def _sources(self) -> list[Any]:
         dataset = self._job.dataset

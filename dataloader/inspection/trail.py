@@ -1,6 +1,7 @@
 """Telling whether two runs of samples are the same, although their noise may differ."""
 
 import dataclasses
+import enum
 import functools
 import itertools
 import os
@@ -17,11 +18,19 @@ _NAMES = str, int, np.integer, os.PathLike
 _LONGEST_SEQUENCE = 100_000  # of one that is no list, and so may have to fetch each item
 
 
+class Kind(enum.IntEnum):
+    """The higher, the less likely it is that a field is noise."""
+
+    FLOATS = 0
+    OTHER = 1
+    NAMES = 2
+    """Whole numbers, strings or paths."""
+
+
 class Field(NamedTuple):
     checksum: Digest
     varies: bool
-    names: bool
-    """Whether it holds whole numbers, strings or paths, which noise leaves alone."""
+    kind: int
 
 
 class Mark(NamedTuple):
@@ -42,7 +51,7 @@ class Mark(NamedTuple):
         return self == other and all(field.checksum is not None for field in self.fields)
 
     def agrees(self, other: "Mark", *, strict: bool = False) -> bool | None:
-        """Whether a field that tells items apart is equal. None if that cannot be read.
+        """Whether one of the fields that best tell items apart is equal. None if that cannot be read.
 
         With `strict`, all fields that hold names have to be equal too.
         """
@@ -50,10 +59,11 @@ class Mark(NamedTuple):
             return False
         pairs = list(zip(self.fields, other.fields, strict=True))
         known = [(a, b) for a, b in pairs if a.checksum is not None and b.checksum is not None]
-        if strict and any(a.names and a != b for a, b in known):
+        if strict and any(a.kind == Kind.NAMES and a != b for a, b in known):
             return False
         if telling := [(a, b) for a, b in known if a.varies or b.varies]:
-            return any(a == b for a, b in telling)
+            best = max(a.kind for a, _ in telling)
+            return any(a == b for a, b in telling if a.kind == best)
         if len(known) < len(pairs):
             return None
         return not known or any(a == b for a, b in known)
@@ -69,7 +79,7 @@ class Trail:
         self.length = 0
         self._sums: list[Digest] = []
         self._constants: list[Digest] = []  # None once the field has varied
-        self._names: list[bool] = []
+        self._kinds: list[int] = []
         for item in items:
             self.add(item)
 
@@ -80,7 +90,7 @@ class Trail:
             if at == len(sums):
                 sums.append(checksum := digest(field))
                 constants.append(checksum)
-                self._names.append(isinstance(field, _NAMES))
+                self._kinds.append(int(_kind_of(field)))
             elif (running := sums[at]) is not None:
                 checksum = digest(field)
                 sums[at] = None if checksum is None else (running * 1_000_003 + checksum) % 2**32
@@ -88,9 +98,16 @@ class Trail:
                     constants[at] = None
 
     def mark(self) -> Mark:
-        columns = zip(self._sums, self._constants, self._names, strict=True)
-        fields = (Field(total, constant is None, names) for total, constant, names in columns)
+        columns = zip(self._sums, self._constants, self._kinds, strict=True)
+        fields = (Field(total, constant is None, kind) for total, constant, kind in columns)
         return Mark(self.length, tuple(fields))
+
+
+def _kind_of(value: object) -> Kind:
+    if isinstance(value, _NAMES):
+        return Kind.NAMES
+    is_float = isinstance(value, float) or "float" in str(getattr(value, "dtype", ""))
+    return Kind.FLOATS if is_float else Kind.OTHER
 
 
 def fields_of(item: Any) -> Sequence[object]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dataloader.inspection.digest import Digest, digest
 from dataloader.inspection.throwaway import observe
-from dataloader.inspection.trail import Field, Trail, fields_of
+from dataloader.inspection.trail import Field, Kind, Trail, fields_of
 from dataloader.pipes.step import Step
 from dataloader.seeding import sample
 from dataloader.seeding.catalog import Held, held_in
@@ -63,7 +63,7 @@ def _noise_of(source: Step, held: list[Held]) -> set[str]:
     ]
     pairs = list(zip(first.fields, same, strict=True))
     keeps_its_items = any(field.varies and equal for field, equal in pairs) and all(
-        equal for field, equal in pairs if field.names
+        equal for field, equal in pairs if field.kind == Kind.NAMES
     )
     return first.moved & second.moved if keeps_its_items else set()
 

@@ -23,6 +23,7 @@ from dataloader.seeding.verdicts import Probe, Use, Verdicts
 ROOT = "dataset"
 _ALIKE = 8  # how many parts of one class are read, if they all draw from the same generators
 _MOST_HALVINGS = 4
+_CURSOR_READS = 24
 _HISTORY_PROBES, _HISTORY_PARTS = 8, 16
 
 Content = tuple[Digest, ...] | None
@@ -111,32 +112,55 @@ class Trial:
 
     def judge(self) -> Verdicts:
         readings, complete = observe(self._read_all)
-        uses = {held.name: Use.UNSEEN for held in self._held}
-        set_ups: Counter[tuple[str, str]] = Counter()
-        for reading in readings:
-            for name, use in reading.uses.items():
-                uses[name] = max(uses[name], Use.NOISE if use == Use.BOTH else Use.UNSEEN)
-                if use == Use.NOISE:
-                    uses[name] = max(uses[name], use)
-                else:
-                    set_ups[name, reading.probe.part] += 1 + reading.keeps_a_cursor
-        for (name, _), count in set_ups.items():
-            once_before_noise = count == 1 and uses[name] in (Use.NOISE, Use.BOTH)
-            uses[name] = Use.BOTH if once_before_noise else Use.SET_UP
+        readings = self._allow_for_cursors(readings)
+        seen = [(name, use, reading) for reading in readings for name, use in reading.uses.items()]
+        noisy = {name for name, use, _ in seen if use != Use.SET_UP}
+        uses = {held.name: Use.NOISE if held.name in noisy else Use.UNSEEN for held in self._held}
+        set_ups = [(name, reading) for name, use, reading in seen if use != Use.NOISE]
+        times = Counter((name, reading.probe.part) for name, reading in set_ups)
+        for name, reading in set_ups:
+            # Reading a sample ahead must make all of the set-up, and do no harm.
+            is_once = times[name, reading.probe.part] == 1 and not reading.keeps_a_cursor
+            uses[name] = max(uses[name], Use.BOTH if is_once and name in noisy else Use.SET_UP)
         unseen = [held for held in self._held if held.path and uses[held.name] == Use.UNSEEN]
         if complete and unseen:
             uses |= {held.name: Use.SET_UP for held in self._read_but_not_moved(unseen, readings)}
         if not complete or any(reading.content is None for reading in readings):
             # What was not reached may be set-up, so the workers are to check for themselves.
             uses |= {name: Use.UNSEEN for name, use in uses.items() if use == Use.NOISE}
-        warm_ups = (
-            reading.probe
-            for reading in readings
-            if any(
-                uses[name] == Use.BOTH and use != Use.NOISE for name, use in reading.uses.items()
-            )
-        )
+        warm_ups = (reading.probe for name, reading in set_ups if uses[name] == Use.BOTH)
         return Verdicts(uses, tuple(warm_ups))
+
+    def _allow_for_cursors(self, readings: list[_Reading]) -> list[_Reading]:
+        """With a cursor, the second read is of another sample, which may draw other noise."""
+        by_name = {held.name: held for held in self._held}
+        probes = {r.probe.part: r.probe for r in readings if r.keeps_a_cursor}
+        lasts = functools.cache(lambda name, part: self._lasts(by_name[name], probes[part]))
+
+        def corrected(reading: _Reading) -> _Reading:
+            uses = {
+                name: use if use != Use.NOISE and lasts(name, reading.probe.part) else Use.NOISE
+                for name, use in reading.uses.items()
+            }
+            return reading._replace(uses=uses)
+
+        return [corrected(reading) if reading.keeps_a_cursor else reading for reading in readings]
+
+    def _lasts(self, held: Held, probe: Probe) -> bool:
+        """Whether what one read draws from `held` shows in other reads."""
+
+        def read(disturbed: int | None) -> Iterator[Content]:
+            self._prepare()
+            for number in range(_CURSOR_READS):
+                for handle in global_handles().values():
+                    handle.reseed(0, number)
+                for other in self._held:
+                    other.handle.reseed(other is held and number % 2 == disturbed, number)
+                yield self._parts.content(probe)
+
+        plain, *others = (observe(functools.partial(read, n)).steps for n in (None, 1, 0))
+        is_readable = len(plain) == _CURSOR_READS and all(one and None not in one for one in plain)
+        return not is_readable or any(plain[n::2] != one[n::2] for n, one in enumerate(others))
 
     def _read_all(self, scrambled: Sequence[Held] = ()) -> Iterator[_Reading]:
         self._prepare()
