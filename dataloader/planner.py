@@ -107,7 +107,7 @@ class Planner:
             return sources.open_source(loader, seed, self.epoch_generator(loader), progress)
         assert isinstance(progress, StreamProgress)
         managed = isinstance(loader.dataset, ManagedStream)
-        if managed and (rest := loader.dataset.announce_pass()):
+        if managed and (rest := loader.dataset.announce_pass()) and not progress.batches:
             for position in progress.positions:
                 position["rest"] = to_text(rest)
         return sources.StreamSource(progress.turn, managed and loader.dataset.survives_a_crash())

@@ -100,3 +100,28 @@ def assert_same(actual, expected):
 
 def flat(batches):
     return [item for batch in batches for item in batch.tolist()]
+
+
+class Indexed:
+    """A dataset whose sample `i` is `read(self, i)`."""
+
+    def __init__(self, length, read, **attributes):
+        self.length, self.read = length, read
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.read(self, index)
+
+
+class Stream:
+    """A stream of the items of `produce(self)`."""
+
+    def __init__(self, produce, **attributes):
+        self.produce = produce
+        vars(self).update(attributes)
+
+    def __iter__(self):
+        return iter(self.produce(self))

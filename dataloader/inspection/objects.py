@@ -33,7 +33,7 @@ def defines(cls: type, name: str) -> bool:
 def pickles_plainly(cls: type) -> bool:
     """Whether an instance is nothing but its attributes."""
     methods = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
-    return all(
+    return cls is types.SimpleNamespace or all(
         type.__dict__["__flags__"].__get__(base) & _HEAP_TYPE
         and methods.isdisjoint(namespace(base))
         for base in bases(cls)[:-1]

@@ -51,7 +51,7 @@ class Mark(NamedTuple):
         return self == other and all(field.checksum is not None for field in self.fields)
 
     def agrees(self, other: "Mark", *, strict: bool = False) -> bool | None:
-        """Whether one of the fields that best tell items apart is equal. None if that cannot be read.
+        """Whether a field that best tells items apart is equal. None if that cannot be read.
 
         With `strict`, all fields that hold names have to be equal too.
         """

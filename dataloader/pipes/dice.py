@@ -74,7 +74,7 @@ class Dice:
         self._codes: dict[int, _Code] = {}
         self._loose: list[_Generator] = []  # seen to move, by nobody knows whom
         self._before: list[tuple[_Generator, object]] = []
-        self._must_check = False
+        self._must_check, self._is_sound = False, True
         drawing = sum(bool(self._code(function).generators) for function in functions)
         # Seeding each is cheaper than swapping states, and leaves the caller's numbers alone.
         self._all_seeded = drawing > 1 or not job.seeded
@@ -104,18 +104,28 @@ class Dice:
     def begin_batch(self) -> None:
         self._before = [(one, one.handle.position()) for one in self._unused(self.watched)]
 
+    def look_for_unnoticed_draws(self) -> None:
+        """A generator that has moved, though no step was seen to draw, is seeded for all."""
+        before = self._before if self._must_check else ()
+        moved = [
+            generator
+            for generator, position in before
+            if generator.owner is self.outside and generator.handle.position() != position
+        ]
+        if moved and (loose := self._unused(moved)):
+            self._loose += loose
+            self._is_sound = False
+            for code in self._codes.values():
+                code.generators += loose
+
     def end_batch(self) -> bool:
-        """False if some step has drawn unnoticed. All get that generator seeded from now on."""
+        """False if some step has drawn unnoticed."""
         for generator in self._by_core.values():
             if generator.owner is not self.outside:
                 generator.hand_to(self.outside)
-        before = self._before if self._must_check else ()
-        if not (moved := [one for one, position in before if one.handle.position() != position]):
-            return True
-        self._loose += (loose := self._unused(moved))
-        for code in self._codes.values():
-            code.generators += loose
-        return not loose
+        self.look_for_unnoticed_draws()
+        is_sound, self._is_sound = self._is_sound, True
+        return is_sound
 
     def put_back(self) -> None:
         """Leave the generators of sources as they were when the pass began."""
@@ -144,6 +154,8 @@ class Roller:
     def _run(self, prepare: Callable[[_Generator], object], work: Callable[[], Any]) -> Any:
         code, outside = self._code, self._dice.outside
         code.calls += 1
+        if code.calls >= code.next_check:
+            self._dice.look_for_unnoticed_draws()
         for generator in code.generators:
             prepare(generator)
         if code.calls < code.next_check:

@@ -69,6 +69,7 @@ class Pack(Step):
                     pieces.append(tokens[start:stop])
                     room, start = room - (stop - start), stop
                     if room:
+                        pieces[-1] = pieces[-1].copy()  # the next item may come in the same buffer
                         break
                 state.hold((address, item) if start < tokens.size else None)
                 state.counters[0] = start if start < tokens.size else 0

@@ -270,9 +270,12 @@ class StreamReseeder(Reseeder):
             return None
         return (
             f"The stream draws from {', '.join(drawn)}, which is left as it is and so gives the "
-            f"same numbers in every {'worker' if job.num_workers > 1 else 'epoch'}. That is right "
+            f"same numbers in every {self._repeats_in()}. That is right "
             "for an order or a split. For noise, draw from sample_rng()."
         )
+
+    def _repeats_in(self) -> str:
+        return "worker" if self._job.num_workers > 1 else "epoch"
 
     def unmanaged(self) -> dict[str, Handle]:
         """The generators that a resumed epoch cannot seed again, and so has to record."""
@@ -315,3 +318,6 @@ class PipeReseeder(StreamReseeder):
 
     def on_splitting(self) -> None:
         pass
+
+    def _repeats_in(self) -> str:
+        return "epoch"

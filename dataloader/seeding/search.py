@@ -1,6 +1,7 @@
 """The walk from a dataset to everything that it holds or names, and the scan of the whole heap."""
 
 import enum
+import functools
 import gc
 import io
 import itertools
@@ -29,6 +30,7 @@ _CODE_BREADTH = 100  # objects at each depth, the nearest first: a library's cod
 
 _ATOMS = frozenset(map(id, (str, bytes, int, float, bool, complex, type(None), range, bytearray)))
 _FILE = io.IOBase.__base__  # what files derive from; `io.IOBase` would run their code
+_KEEPERS = threading.local, type(functools.cache(id))
 _CONTAINERS = dict, list, tuple, set, frozenset, deque
 _OUR_STATE = (
     "dataloader.engine.",
@@ -101,6 +103,7 @@ class _Kind:
                 inspection.defines(cls, method) for method in ("__getitem__", "__len__")
             )
             self.is_file = any(base is _FILE for base in inspection.bases(cls))
+            self.hides_dicts = issubclass(cls, _KEEPERS)
             self.needs_visit = self.has_epoch or self.is_file
 
     def _find_role(self, generators: tuple[type, ...]) -> _Role:
@@ -214,7 +217,8 @@ class _Walk:
             self._add((f"{path}[{n}]", value) for n, value in items)
         if kind.container is None or kind.cls is not kind.container:
             # What only C knows of: a builtin method's self, an iterator's source, and so on.
-            self._add((path, other) for other in gc.get_referents(obj) if type(other) is not dict)
+            hidden = gc.get_referents(obj)
+            self._add((path, one) for one in hidden if kind.hides_dicts or type(one) is not dict)
 
     def _visit_class(self, cls: type) -> None:
         if inspection.is_plain_class(cls):

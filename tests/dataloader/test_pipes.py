@@ -7,6 +7,8 @@ import pytest
 
 import dataloader as dl
 from dataloader.pipes import IterableWrapper, IterDataPipe, Shuffler
+from dataloader.pipes.pipe import ShardingFilter, Taker
+from dataloader.seeding.search import survey
 from tests.resuming import check_resuming, through_json
 
 
@@ -107,8 +109,28 @@ def spread(item):
     return [item * 10 + n for n in dl.sample_rng().permutation(item % 4).tolist()]
 
 
+def spread_by_global(item):
+    """It draws between its items, and only for some."""
+    rest = [item * 10 + n for n in range(item % 4)]
+    while rest:
+        yield rest.pop(np.random.randint(len(rest)) if len(rest) > 1 else 0)
+
+
+def ordered_pipe(rng):
+    """A pipe of ints, and its items in their order."""
+    items = rng.sample(range(100), rng.randrange(12))
+    pipe = IterableWrapper(items)
+    if rng.random() < 0.5:
+        pipe = pipe.flat_map(lambda n: [n] * (n % 3))
+        items = [n for n in items for _ in range(n % 3)]
+    return (pipe.sharding_filter() if rng.random() < 0.3 else pipe), items
+
+
 def random_pipe(rng, depth):
     """A pipe of ints, and its items in some order."""
+    if not depth and rng.random() < 0.3:
+        (pipe, items), count = ordered_pipe(rng), rng.randrange(9)
+        return pipe.take(count), items[:count]
     if not depth:
         items = rng.sample(range(100), rng.randrange(7))
         return IterableWrapper(rng.choice([list, collections.deque, dict.fromkeys])(items)), items
@@ -121,8 +143,12 @@ def random_pipe(rng, depth):
         if rng.random() < 0.5
         else sevens.pack(6)
     )
+    is_split = any(isinstance(step, ShardingFilter) for step in pipe.walk())
     return rng.choice(
         [
+            (pipe.flat_map(spread_by_global), spreads),
+            (pipe.batch(3).map(lambda some: random.sample(some, len(some))).unbatch(), items),
+            (pipe if is_split else pipe.sharding_filter(), items),
             (pipe.map(lambda n: n + 1), [n + 1 for n in items]),
             (pipe.filter(lambda n: n % 3), [n for n in items if n % 3]),
             (pipe.flat_map(spread), spreads),
@@ -153,7 +179,19 @@ def random_pipe(rng, depth):
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
+SEEDS = range(80)
+
+
+def test_random_pipes_cut_with_take_choose_their_split_and_draw_from_global_generators():
+    steps = []
+    for rng in map(random.Random, SEEDS):
+        steps += random_pipe(rng, rng.randrange(1, 5))[0].walk()
+    assert any(isinstance(step, Taker) and step.count < len(list(step.source)) for step in steps)
+    assert any(isinstance(step, ShardingFilter) for step in steps)
+    assert any(getattr(step, "fn", None) is spread_by_global for step in steps)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_pipes_give_each_item_once_and_resume_at_every_cut(seed):
     rng = random.Random(seed)
     pipe, items = random_pipe(rng, rng.randrange(1, 5))
@@ -161,6 +199,8 @@ def test_random_pipes_give_each_item_once_and_resume_at_every_cut(seed):
         assert sorted(load(pipe, workers)) == sorted(items)
     size, workers = max(len(items) // 4, 1), rng.choice([0, 0, 0, 2, 3])
     check_resuming(lambda: dl.DataLoader(pipe, size, num_workers=workers), epochs=2)
+    if "random" in survey({"pipe": pipe}).names:
+        return  # outside a loader, nothing makes a global generator repeat
     for cut in range(0, len(items), size):
         iterator = iter(pipe)
         head = [next(iterator) for _ in range(cut)]

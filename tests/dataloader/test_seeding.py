@@ -312,10 +312,9 @@ class Hidden:
         return iter((self.rng.permutation(160) if order is None else order)[worker::2])
 
 
-def test_a_stream_that_proves_to_split_itself_is_kept_in_step_or_refused():
-    assert sorted(epochs(Hidden(False), 1, num_workers=2)[0]) == list(range(160))
-    with pytest.raises(RuntimeError, match=r"dataset\.rng.*keep_state"):
-        epochs(Hidden(True), 1, num_workers=2)
+@pytest.mark.parametrize("draws_first", [False, True])
+def test_a_stream_that_splits_itself_unseen_is_kept_in_step(draws_first):
+    assert sorted(epochs(Hidden(draws_first), 1, num_workers=2)[0]) == list(range(160))
 
 
 class Synthetic:
@@ -330,7 +329,7 @@ class Synthetic:
 def test_any_other_stream_differs_by_worker_and_epoch_and_agrees_across_ranks(monkeypatch):
     values = epochs(Synthetic(), num_workers=2, seed=0)
     assert len(np.unique(values)) == values.size
-    assert_same(epochs(Synthetic(), seed=0), epochs(Synthetic(), seed=0, num_workers=1))
+    assert_same(epochs(Synthetic(), 1, seed=0), epochs(Synthetic(), 1, seed=0, num_workers=1))
     monkeypatch.setenv("WORLD_SIZE", "2")
     ranks = []
     for rank in range(2):
@@ -348,9 +347,13 @@ class OrderOnFirstUse(Noisy):
         return self.order[index]
 
 
-def test_an_order_made_on_first_use_raises_unless_its_generator_is_kept():
-    with pytest.raises(RuntimeError, match=r"dataset\.order.*keep_state"):
-        epochs(OrderOnFirstUse(np.random.default_rng(0), length=160), num_workers=2)
+def test_an_order_made_on_first_use_from_a_global_generator_raises_unless_switched_off():
+    with pytest.raises(RuntimeError, match=r"dataset\.order.*keep_state.*reseed=False"):
+        epochs(
+            OrderOnFirstUse(np.random, length=160), num_workers=2, multiprocessing_context="fork"
+        )
+    options = {"num_workers": 2, "multiprocessing_context": "fork", "reseed": False}
+    assert len(set(epochs(OrderOnFirstUse(np.random, length=160), 1, **options)[0])) < 160
     kept = OrderOnFirstUse(dl.keep_state(np.random.default_rng(0)), length=160)
     assert sorted(epochs(kept, 1, num_workers=2)[0]) == list(range(160))
 
@@ -397,7 +400,7 @@ def test_an_order_made_on_first_use_is_also_checked_as_a_subset_and_on_resuming(
             return self.order[index]
 
     def make(workers):
-        return dl.DataLoader(Picks(random.Random(0), length=160), 8, num_workers=workers, seed=0)
+        return dl.DataLoader(Picks(random, length=160), 8, num_workers=workers, seed=0)
 
     loader, resumed = make(0), make(0)
     next(iter(loader))

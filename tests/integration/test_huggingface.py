@@ -229,9 +229,8 @@ def test_a_pipe_on_it_is_shared_out_by_its_own_split_between_ranks(workers, monk
     assert sorted(seen) == ALL
 
 
-def test_a_pipe_says_once_that_it_does_not_split_it_between_ranks(workers, monkeypatch, caplog):
+def test_a_pipe_refuses_it_unless_it_is_split_between_ranks(workers, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
-    orders = epochs(dataloader.DataLoader(piped(shuffled()), 8, num_workers=workers))
-    assert [sorted(order) for order in orders] == [ALL] * 2
-    assert caplog.text.count("every rank gets the same items") == 1
+    with pytest.raises(ValueError, match=r"same items.*split_dataset_by_node"):
+        ids(dataloader.DataLoader(piped(shuffled()), 8, num_workers=workers))
