@@ -146,8 +146,8 @@ class StreamProgress(Progress):
         for position, old in zip(self.positions, before.positions, strict=False):
             if "end_tape" in old:
                 position.update(follows=True, end_tape=old["end_tape"], state=old.get("state"))
-            if old.get("keeps_state"):
-                position.update(keeps_state=True, ends="end_tape" in old)
+            if items := max(old.get("changed_by", 0), old.get("set_up_by", 0)):
+                position.update(set_up_by=items, ends="end_tape" in old)
 
     def position_for(self, worker: int) -> dict[str, Any]:
         position = self.positions[worker]
@@ -156,7 +156,7 @@ class StreamProgress(Progress):
         if "tape" not in position:  # nothing of it was delivered, but it must agree with the rest
             for other in (other for other in self.positions if "tape" in other):
                 tape = other["tape"]
-                position = {name: other.get(name) for name in ("keeps_state", "ends")} | position
+                position = {name: other.get(name) for name in ("set_up_by", "ends")} | position
                 shared = [
                     {k: v for k, v in step.items() if not k.startswith("hook:")} for step in tape
                 ]

@@ -33,6 +33,7 @@ class StreamWorker(Worker):
         self._reseeder = kind(job, self._id, found)
         self._reader: Reader | None = None
         self._witness: opening.Witness | None = None
+        self._changes: ChangeWatch | None = None
         self._private: list[Held] = []
 
     def _begin(self, epoch: Epoch) -> None:
@@ -85,17 +86,15 @@ class StreamWorker(Worker):
         watched = {} if job.seeded else global_handles()
         self._tape = Tape(self._reseeder.unmanaged(), watched, saved.get("tape"))
         setting = replace(self._setting(), left=self._reseeder.left_to_sources())
-        if saved.get("keeps_state"):
+        if saved.get("set_up_by"):
             self._make_set_up(saved)
         if "end_tape" in saved:
             self._wind_through(setting, saved)
             if not saved.get("follows"):
                 return []
             saved = {}
-        may_be_lazy = any(held.path for held in job.catalog.held)
-        changes = (
-            ChangeWatch(survey(job.roots(), shallow=True, code=False)) if may_be_lazy else None
-        )
+        if any(held.path for held in job.catalog.held):
+            self._changes = ChangeWatch(survey(job.roots(), shallow=True, code=False))
         with self._tape.step():
             self._reseeder.mark_start()
             if self._epoch.report_opening and self._id < 2:
@@ -104,8 +103,6 @@ class StreamWorker(Worker):
             samples = self._next(self._reader, result)
         assert result.position is not None
         result.position["tape"] = self._tape.recording
-        if changes and changes.has_changed():
-            result.position["keeps_state"] = True
         return samples
 
     def _make_set_up(self, saved: dict[str, Any]) -> None:
@@ -125,12 +122,14 @@ class StreamWorker(Worker):
             self._settle_throwaway()
             for _ in range(2):
                 with Swap(handles, remember=False):
-                    yield read(1)
+                    yield read(saved["set_up_by"])
 
         steps, complete = observe(begin_two)
         if complete and steps[0] != steps[1]:
             is_own = isinstance(self._job.dataset, ManagedStream) or saved.get("state")
-            read(None if saved.get("ends") and not is_own else 1)  # it may keep a cursor
+            read(
+                None if saved.get("ends") and not is_own else saved["set_up_by"]
+            )  # it may keep a cursor
 
     def _sources(self) -> list[Any]:
         dataset = self._job.dataset
@@ -150,6 +149,8 @@ class StreamWorker(Worker):
         samples = reader.read()
         self._reseeder.check()
         result.position = reader.position()
+        if self._changes and self._changes.has_changed():
+            result.position["changed_by"] = (reader.batches + 1) * (self._job.batch_size or 1)
         if reader.ended:
             result.position["end_tape"] = self._tape.snapshot()
         if self._witness:
