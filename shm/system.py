@@ -9,12 +9,14 @@ import mmap
 import os
 import signal
 import stat
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 PAGE = mmap.PAGESIZE
 SHM_DIRECTORY = "/dev/shm"
 
-_SEMAPHORES = "/dev/shm/sem."
+_MOST_COPIED = 32 << 20
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _MADV_POPULATE_WRITE = 23
@@ -88,14 +90,29 @@ def discard_shared_pages(address: int, size: int) -> None:
     _libc.madvise(address, size, mmap.MADV_REMOVE)
 
 
+class _Mapped(NamedTuple):
+    addresses: range
+    access: str
+    offset: int
+    inode: int
+    path: str
+
+
+def _mappings() -> Iterator[_Mapped]:
+    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+        span, access, offset, _, inode, *path = line.split(maxsplit=5)
+        addresses = range(*(int(edge, 16) for edge in span.split("-")))
+        yield _Mapped(addresses, access, int(offset, 16), int(inode), "".join(path))
+
+
 def mapped_file(address: int) -> str | None:
     """The path of the file mapped at `address`, unless it has been deleted or replaced."""
-    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-        span, *_, path = line.split(maxsplit=5)
-        start, end = (int(edge, 16) for edge in span.split("-"))
-        if start <= address < end:
-            return path if os.path.isfile(path) else None
-    return None
+    paths = [mapped.path for mapped in _mappings() if address in mapped.addresses]
+    return paths[0] if paths and os.path.isfile(paths[0]) else None
+
+
+def is_mapped_shared(address: int) -> bool:
+    return any(address in mapped.addresses and "s" in mapped.access for mapped in _mappings())
 
 
 def keep_freed_memory() -> None:
@@ -172,14 +189,14 @@ def stop_sharing(keep: set[int]) -> None:
                 reopen_file(fd, os.lseek(fd, 0, os.SEEK_CUR))
             elif is_output or not (stat.S_ISDIR(status.st_mode) or stat.S_ISCHR(status.st_mode)):
                 os.dup2(nothing, fd)
-    for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
-        span, access, offset, _, inode, *path = line.split(maxsplit=5)
-        start, end = (int(edge, 16) for edge in span.split("-"))
-        if access == "rw-s" and int(inode) in files:
-            map_pages(end - start, files[int(inode)], int(offset, 16), shared=False, at=start)
-        elif access == "rw-s" and end - start == PAGE and "".join(path).startswith(_SEMAPHORES):
-            data = ctypes.string_at(start, PAGE)
-            ctypes.memmove(map_pages(PAGE, shared=False, at=start), data, PAGE)
+    for addresses, access, offset, inode, path in _mappings():
+        start, size = addresses.start, len(addresses)
+        is_device = path.startswith("/dev/") and not path.startswith(("/dev/shm/", "/dev/zero"))
+        if access == "rw-s" and inode in files:
+            map_pages(size, files[inode], offset, shared=False, at=start)
+        elif access == "rw-s" and size <= _MOST_COPIED and not is_device:
+            data = ctypes.string_at(start, size)
+            ctypes.memmove(map_pages(size, shared=False, at=start), data, size)
 
 
 def access_mode(fd: int) -> int:

@@ -33,6 +33,7 @@ class Team:
         self.by_worker = per_worker or not (job.reseed and job.catalog.all_follow_batches())
         """Whether it matters which worker gets a batch."""
         self.has_set_epoch = bool(found.epoch_parts)
+        self.set_by_hook: set[tuple[str, str]] = set()
         self.updates: Updates | None = None
         """What workers that were already running have missed."""
         found.seen = {}
@@ -46,7 +47,7 @@ class Team:
         """False if only new workers can get what has changed since the last pass."""
         assert self._sync is not None
         try:
-            attributes, has_generators = self._sync.changes()
+            attributes, has_generators = self._sync.changes(self.set_by_hook)
         except CannotSendError:
             return False
         catalog = self.job.catalog

@@ -160,7 +160,7 @@ class Dispatcher:
         return True
 
     def wait_for_more(self) -> None:
-        if not (self.scheduler.queues[0] or self.scheduler.queues[1]):
+        if not (self.scheduler.queues[0] and self.scheduler.queues[1]):
             self.scheduler.widen()
             self._since = perf_counter()
         self._wait_unless_cut_off()
@@ -248,6 +248,7 @@ class Dispatcher:
             scheduler.finish(event)
             if event.notes or event.status == _FATAL:
                 self.vetting.heed(event)
+                team.set_by_hook |= event.notes.set_by_hook if event.notes else set()
                 self._heed_findings()
             if self._hired:
                 self._plan.counters.starting += max(min(event.began, self._polled) - self._hired, 0)

@@ -5,19 +5,25 @@ attributes that have changed. The objects that hold them stay, and keep their ca
 """
 
 import contextlib
+import functools
 import io
 import pickle
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
 
 from dataloader.inspection import objects
 from dataloader.inspection.digest import local_digest
 from dataloader.seeding.generators import generator_types
 from dataloader.seeding.search import Survey, survey
-from shm import Tensor
+from shm import Tensor, system
+from shm.pages import Region
+from shm.segment import Span, address_of, root_of
 
 
 def call_set_epoch(target: Any, epoch: int, seen: set[int]) -> None:
@@ -83,6 +89,15 @@ def _data_in(scope: Any) -> dict[str, Any]:
     }
 
 
+def glance(found: Survey) -> dict[tuple[str, str], tuple[int, int]]:
+    """Enough to tell which attributes a hook has replaced or cut up."""
+    return {
+        (path, name): (id(value), len(value) if type(value) in (list, dict, set) else 0)
+        for path, scope in _Reach(found.epoch_parts).scopes.items()
+        for name, value in scope.values.items()
+    }
+
+
 class CannotSendError(Exception):
     """Only new workers can get this change."""
 
@@ -93,6 +108,7 @@ class EpochSync:
         self._look()
 
     def _look(self) -> None:
+        _is_shared_root.cache_clear()
         self._reach = _Reach(self._parts)
         self._known = set(map(id, self._reach.objects.values()))
         self._by_identity: list[object] = []  # so that their ids stay taken
@@ -107,17 +123,25 @@ class EpochSync:
         return "object", id(value)
 
     def _stand_in(self, value: Any) -> object:
+        if type(value) is types.FunctionType:
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            return self._identity(value.__code__), cells, value.__defaults__, value.__kwdefaults__
         is_arrow = objects.class_name(type(value)).startswith("pyarrow.")  # large, and immutable
         if id(value) in self._known or is_arrow or self._is_shared(value) or _is_opaque(value):
             return self._identity(value)
         return None
 
     def _is_shared(self, value: Any) -> bool:
-        if not self._shares_memory or not hasattr(type(value), "is_shared"):
+        if not self._shares_memory:
             return False
-        return value.storage().shares_writes() if type(value) is Tensor else bool(value.is_shared())
+        if isinstance(value, np.ndarray):
+            return _lies_in_shared_memory(value)
+        if type(value) is Tensor:
+            return value.storage().shares_writes()
+        is_tensor = hasattr(type(value), "is_shared")
+        return bool(value.is_shared()) if is_tensor else hasattr(type(value), "_b_base_")  # ctypes
 
-    def changes(self) -> tuple[bytes, bool]:
+    def changes(self, set_by_hook: set[tuple[str, str]]) -> tuple[bytes, bool]:
         """What to give to `apply`, and whether there are new generators in it."""
         before, digests, _keeps_ids_taken = self._reach, self._digests, self._by_identity
         self._look()
@@ -133,12 +157,27 @@ class EpochSync:
         gone = [slot for slot in digests.keys() - present if slot[0] in kept]
         if not values and not gone:
             return b"", False
+        if not set_by_hook.isdisjoint(values):  # such as a list that it has cut up
+            raise CannotSendError
         pickler = _Pickler(file := io.BytesIO(), paths, self._is_shared)
         try:
             pickler.dump((values, gone))
         except Exception as error:
             raise CannotSendError from error
         return file.getvalue(), pickler.met_generator
+
+
+def _lies_in_shared_memory(array: NDArray[Any]) -> bool:
+    owner: object = root_of(array).base
+    if isinstance(owner, Span):  # ours: an export, or a batch
+        return isinstance(owner, Region) and owner.segment is not None and owner.mover is None
+    is_borrowed = owner is not None and type(owner) not in (bytes, bytearray)
+    return is_borrowed and array.size > 0 and _is_shared_root(address_of(root_of(array)))
+
+
+@functools.lru_cache(maxsize=1)  # the views of one array come one after another
+def _is_shared_root(address: int) -> bool:
+    return system.is_mapped_shared(address)
 
 
 def _is_opaque(value: Any) -> bool:
@@ -168,7 +207,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self._is_shared(obj) or isinstance(obj, io.IOBase):
             raise pickle.PicklingError("a copy would not be the same thing")
         self.met_generator |= isinstance(obj, self._generators)
+        if isinstance(obj, type | types.FunctionType) and _of_script(obj.__qualname__) is obj:
+            return _find_or_load, (obj.__qualname__, cloudpickle.dumps(obj))
         return super().reducer_override(obj)
+
+
+def _of_script(name: str) -> object:
+    return getattr(sys.modules["__main__"], name, None)
+
+
+def _find_or_load(name: str, by_value: bytes) -> object:
+    """A copy of one of the script's classes would not be the class that the worker knows."""
+    return _of_script(name) or pickle.loads(by_value)
 
 
 def apply(announce: int | None, changes: bytes, dataset: Any, found: Survey) -> None:

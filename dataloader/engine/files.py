@@ -25,15 +25,20 @@ def find_offsets(files: list[io.IOBase]) -> dict[int, int]:
     return offsets
 
 
-def inherit(offsets: dict[int, int], files: list[io.IOBase], *, may_share: bool) -> None:
-    """With `may_share`, a file that is only read stays shared until the worker seeks in it."""
+def inherit(
+    offsets: dict[int, int], files: list[io.IOBase], *, picks: bool, has_hook: bool
+) -> None:
+    """Unless the dataset `picks` its samples, a file stays shared until the worker seeks in it."""
     _shared.clear()
     _shared.update(offsets)
-    if not may_share:
+    if picks:
         own_read_only_files()
     for file in files:
         with contextlib.suppress(OSError, ValueError, AttributeError):
             if type(file).__module__ == "_io" and (fd := file.fileno()) in _shared:
+                # A hook may split the stream, and a buffer rules out handing out whole records.
+                if has_hook and isinstance(file, io.BufferedReader):
+                    _own(fd)
                 is_raw_update = isinstance(file, io.FileIO) and file.writable()
                 for name in ("seek", "read", "readinto", "readall") if is_raw_update else ("seek",):
                     setattr(file, name, _owning(fd, getattr(file, name)))

@@ -92,7 +92,9 @@ class IndexedWorker(Worker):
 
     def _check_verdicts(self, task: Task, changed: bool) -> None:
         """The trial has read only a few samples, so set-up may yet come from any generator."""
-        reseeder, is_new = self._reseeder, changed and self._batches > 1
+        # Many datasets open a file in their first batch, which is not worth a fork.
+        reseeder = self._reseeder
+        is_new = changed and (self._batches > 1 or self._changes.has_new_data())
         doubtful = [
             held
             for held in reseeder.for_each_batch()

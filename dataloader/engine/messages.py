@@ -167,6 +167,8 @@ class Notes:
     """Set if a generator that it re-seeded has made set-up, so that the batch is wrong."""
     keeps_state: bool = False
     """Set when reading has changed the dataset."""
+    set_by_hook: set[tuple[str, str]] = field(default_factory=set)
+    """The attributes within reach of `set_epoch` that `worker_init_fn` has changed."""
     asked_worker: bool = False
     """Set when the dataset has asked which worker it is in."""
     orders: dict[str, tuple[str, str]] = field(default_factory=dict)

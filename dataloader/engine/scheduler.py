@@ -97,8 +97,9 @@ class Scheduler:
 
     def widen(self) -> None:
         """Read one more batch ahead for each worker."""
-        self._window += len(self.queues)
-        self._per_worker += 1
+        if self._window < self._least + _MOST_QUEUED // 2 * len(self.queues):
+            self._window += len(self.queues)
+            self._per_worker += 1
 
     def restart(self, first: Iterable[Task], rest: Iterator[Task] | None = None) -> None:
         """Forget all results. `first` come next, and then `rest` or else the tasks as they were."""

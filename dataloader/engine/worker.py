@@ -32,6 +32,7 @@ class Worker:
         self._skipped: list[str] = []
         self._notes: Notes | None = None
         self._broken: Exception | None = None
+        self._unfit: Exception | None = None  # it could not even begin, and never will
         self._epochs = 0
         self._awaits_torch = self._has_asked = False
         # In the caller's process, the generators are only borrowed.
@@ -39,7 +40,9 @@ class Worker:
 
     def begin(self, epoch: Epoch) -> None:
         """An error here is the answer to each of the epoch's tasks."""
-        self._epoch, self._broken = epoch, None
+        self._epoch, self._broken = epoch, self._unfit
+        if self._unfit:
+            return
         self._scope = sample.Scope((epoch.seed, epoch.step, epoch.rank), self._cell)
         self._reseeder.expect(epoch)
         if self._in_caller and self._job.seeded:
@@ -50,7 +53,7 @@ class Worker:
             with self._borrow or contextlib.nullcontext():
                 self._begin(epoch)
         except Exception as error:
-            self._broken = no_stop_iteration(error)
+            self._broken = self._unfit = no_stop_iteration(error)
         finally:
             if probe:
                 probe.leave()
@@ -73,12 +76,18 @@ class Worker:
         if self._in_caller or self._epochs:
             return
         if job.worker_init_fn:
+            before = epoch_sync.glance(self._found if job.persistent else Survey())
             try:
                 self._reseeder.run_hook(job.worker_init_fn)
             except Exception as error:
                 add_note(error, f"Raised by worker_init_fn({self._id}).")
                 raise
             self._has_asked = False
+            if before:
+                after = epoch_sync.glance(self._found)
+                self._note().set_by_hook = {
+                    slot for slot in after if after[slot] != before.get(slot)
+                }
         Storage.isolate()
 
     def _introduce(self) -> None:

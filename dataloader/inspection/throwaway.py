@@ -6,6 +6,7 @@ import os
 import pickle
 import select
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -30,18 +31,28 @@ class Observed(NamedTuple, Generic[T]):
     """False if the process raised, died or hung."""
 
 
-def observe(work: Callable[[], Iterable[T]]) -> Observed[T]:
-    """What `work()` yields in a copy of this process, which shares no connection or memory."""
+def observe(work: Callable[[], Iterable[T]], *, sealed: bool = False) -> Observed[T]:
+    """What `work()` yields in a copy of this process, which shares no connection or memory.
+
+    A `sealed` one may not reach out either, lest it take items from a live stream for good.
+    """
     with contextlib.ExitStack() as stack:
         (reader, writer), (lifeline, held) = (_pipe(stack) for _ in range(2))
         with warnings.catch_warnings(action="ignore"):  # of a fork among threads: a hang is handled
             pid = os.fork()
         if not pid:
             held.close()
+            if sealed:
+                sys.addaudithook(_refuse_to_reach_out)
             _run(work, writer, lifeline)
         stack.callback(_end, pid)
         writer.close()
         return _listen(reader, pid)
+
+
+def _refuse_to_reach_out(event: str, _: object) -> None:
+    if event in ("socket.connect", "subprocess.Popen", "os.remove", "os.rename", "sqlite3.connect"):
+        raise PermissionError(event)
 
 
 def _pipe(stack: contextlib.ExitStack) -> tuple[Connection, Connection]:

@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from dataloader.inspection.objects import attributes, pickles_plainly
 
 _FIELDS = 32  # any more count as one
 _NAMES = str, int, np.integer, os.PathLike
+_TICKS = 1, 1e3, 1e6, 1e9
 _LONGEST_SEQUENCE = 100_000  # of one that is no list, and so may have to fetch each item
 
 
@@ -53,17 +55,19 @@ class Mark(NamedTuple):
     def agrees(self, other: "Mark", *, strict: bool = False) -> bool | None:
         """Whether a field that best tells items apart is equal. None if that cannot be read.
 
-        With `strict`, all fields that hold names have to be equal too.
+        With `strict`, all varying fields that hold names have to be equal too.
         """
         if (self.length, len(self.fields)) != (other.length, len(other.fields)):
             return False
         pairs = list(zip(self.fields, other.fields, strict=True))
         known = [(a, b) for a, b in pairs if a.checksum is not None and b.checksum is not None]
-        if strict and any(a.kind == Kind.NAMES and a != b for a, b in known):
+        if strict and any(
+            a.kind == Kind.NAMES and a.varies and a.checksum != b.checksum for a, b in known
+        ):
             return False
         if telling := [(a, b) for a, b in known if a.varies or b.varies]:
             best = max(a.kind for a, _ in telling)
-            return any(a == b for a, b in telling if a.kind == best)
+            return any(a.checksum == b.checksum for a, b in telling if a.kind == best)
         if len(known) < len(pairs):
             return None
         return not known or any(a == b for a, b in known)
@@ -104,6 +108,12 @@ class Trail:
 
 
 def _kind_of(value: object) -> Kind:
+    if (
+        type(value) is int
+        and 0 < value < 2**64
+        and any(abs(value / unit - time.time()) < 3600 for unit in _TICKS)
+    ):
+        return Kind.FLOATS  # the time
     if isinstance(value, _NAMES):
         return Kind.NAMES
     is_float = isinstance(value, float) or "float" in str(getattr(value, "dtype", ""))

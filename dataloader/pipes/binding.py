@@ -2,7 +2,7 @@
 
 import itertools
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dataloader.pipes import splitting
@@ -98,10 +98,11 @@ class PipeCursor:
         """False if a step has drawn numbers that would not repeat, and the batch can be redone."""
         if self._dice.end_batch():
             return True
-        step, sources = self._step, [part for part in self._step.walk() if part.is_source()]
-        all_read_it = self._setting.readers > 1 and not splitting.self_splitting_parts(step)
-        reads_again = self._is_replaying or all_read_it or step.survives_a_crash()
-        return not reads_again or any(source.is_one_shot() for source in sources)
+        # A source with code of its own may not start afresh, and a second reading would lose items.
+        sources = [part for part in self._step.walk() if part.is_source()]
+        if self._is_replaying:
+            return any(isinstance(vars(one).get("iterable"), Iterator) for one in sources)
+        return not all(one.is_collection() for one in sources)
 
     def changes(self) -> dict[str, Any]:
         changes = {path: state.report() for path, state in self._states.items()}
@@ -116,4 +117,4 @@ class PipeCursor:
         if self._setting.readers > 1:
             self._dice.put_back()
         else:  # as in a plain loop, a source that lives on gets new numbers
-            self._dice.move_on(self._setting.epoch.seed, self._setting.epoch.step)
+            self._dice.move_on(self._setting.epoch.number)

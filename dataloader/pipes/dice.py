@@ -75,7 +75,8 @@ class Dice:
         self._loose: list[_Generator] = []  # seen to move, by nobody knows whom
         self._before: list[tuple[_Generator, object]] = []
         self._must_check, self._is_sound = False, True
-        drawing = sum(bool(self._code(function).generators) for function in functions)
+        torchs = [self._by_core[id(h.core)] for n, h in global_handles().items() if n == "torch"]
+        drawing = sum(self._code(one).generators not in ([], torchs) for one in functions)
         # Seeding each is cheaper than swapping states, and leaves the caller's numbers alone.
         self._all_seeded = drawing > 1 or not job.seeded
 
@@ -92,6 +93,7 @@ class Dice:
             handles = [handle_of(sighting.generator) for sighting in found.generators]
             if "random." in found.modules or "numpy.random." in found.modules:
                 handles += [global_handles()[name] for name in ("random", "numpy.random")]
+            handles += [global_handles().get("torch")] * ("torch." in found.modules)
             cores = {id(handle.core) for handle in handles if handle}
             reached = [g for core, g in self._by_core.items() if core in cores or g in self._loose]
             self._codes[id(code)] = _Code(reached)
@@ -133,10 +135,11 @@ class Dice:
             if generator.as_found is not None:
                 generator.handle.load(generator.as_found)
 
-    def move_on(self, seed: int, step: int) -> None:
+    def move_on(self, epoch: int) -> None:
+        """Without the loader's seed, so that two sources that split one pool still agree."""
         for generator in self._by_core.values():
             if generator.as_found is not None:
-                generator.handle.reseed(derive("next", generator.name, seed), step)
+                generator.handle.reseed(derive("next", generator.name), epoch)
 
 
 class Roller:

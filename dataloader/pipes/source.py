@@ -4,6 +4,8 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from dataloader.engine.epoch_sync import call_set_epoch
 from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run
@@ -53,6 +55,9 @@ class Source(Step):
     def count_pass(self) -> None:
         self._check_unused(self._uses.announced or self._uses.opened)
         self._uses.announced = True
+
+    def is_collection(self) -> bool:
+        return isinstance(self.iterable, Sequence | dict | np.ndarray)
 
     def is_one_shot(self) -> bool:
         """An iterator with an `__iter__` of its own may start afresh there."""

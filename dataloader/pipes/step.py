@@ -78,6 +78,9 @@ class Step:
     def survives_a_crash(self) -> bool:
         return not self.is_source() and all(source.survives_a_crash() for source in self.inputs())
 
+    def is_collection(self) -> bool:
+        return False
+
     def is_one_shot(self) -> bool:
         return False
 

@@ -4,6 +4,7 @@ One that decides which items come may split training from validation, and has to
 """
 
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ class _Reading(NamedTuple):
     """Checksums of the items in their order."""
     contents: list[Digest]
     """The same in any order, if the source has ended."""
+    unique: list[bool]
+    """For each field, whether it tells all items apart."""
     moved: set[str]
 
 
@@ -61,10 +64,9 @@ def _noise_of(source: Step, held: list[Held]) -> set[str]:
             first.fields, second.fields, first.contents, second.contents, strict=True
         )
     ]
-    pairs = list(zip(first.fields, same, strict=True))
-    keeps_its_items = any(field.varies and equal for field, equal in pairs) and all(
-        equal for field, equal in pairs if field.kind == Kind.NAMES
-    )
+    names = (equal for f, equal in zip(first.fields, same, strict=True) if f.kind == Kind.NAMES)
+    identified = any(map(operator.and_, first.unique, same)) and all(names)
+    keeps_its_items = identified or all(same)
     return first.moved & second.moved if keeps_its_items else set()
 
 
@@ -78,10 +80,10 @@ def _read(source: Step, held: list[Held]) -> _Reading:
     for item in itertools.islice(source.generate(), _ITEMS):
         trail.add(item)
         rows.append(list(map(digest, fields_of(item))))
-    columns = itertools.zip_longest(*rows, fillvalue=0)
+    columns = list(itertools.zip_longest(*rows, fillvalue=0))
     ended = len(rows) < _ITEMS
     contents = [digest(sorted(c)) if ended and None not in c else None for c in columns]
     moved = {
         one.name for one, was in zip(held, before, strict=True) if one.handle.position() != was
     }
-    return _Reading(trail.mark().fields, contents, moved)
+    return _Reading(trail.mark().fields, contents, [len(set(c)) == len(c) for c in columns], moved)

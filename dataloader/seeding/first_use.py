@@ -38,6 +38,7 @@ class ChangeWatch:
         self._sized: list[Any] = [*scopes, *(v for v in self._values if type(v) in _CONTAINERS)]
         self._lengths, self._scopes = list(map(len, self._sized)), len(scopes)
         self._census, self._alarms = _census(), 0
+        self._at_first = [(scope, scope.copy()) for scope in scopes]
         self.keeps_state = any(map(_is_cursor, self._values))
         """Whether reading has changed the dataset, or may have."""
 
@@ -52,6 +53,11 @@ class ChangeWatch:
             return False
         self._census, self._alarms = census, self._alarms + 1
         return True
+
+    def has_new_data(self) -> bool:
+        """Whether an attribute has been given a list, an array or the like."""
+        new = (v for now, then in self._at_first for n, v in now.items() if v is not then.get(n))
+        return any(type(v) in (tuple, *_CONTAINERS) or defines(type(v), "__dlpack__") for v in new)
 
     def has_changed(self) -> bool:
         """Whether an attribute has changed for the first time, so a counter shows only once."""

@@ -33,8 +33,8 @@ class Opening(NamedTuple):
     """The generators that it has drawn from."""
     moving: frozenset[str]
     """Those that it has drawn from after its first item."""
-    may_be_noise: bool
-    """Whether it has drawn from a global generator, and not asked which worker it is."""
+    asked_worker: bool
+    drew_globally: bool
 
 
 class Witness:
@@ -66,8 +66,10 @@ class Witness:
             frozenset(name for name in now if now[name] != then[name])
             for then in (self._at_start, self._after_first)
         )
-        noisy = not asked and any(handle.position() != then for handle, then in self._globals)
-        return Opening(tuple(self._marks), ended or len(self._marks) == ITEMS, moved, moving, noisy)
+        noisy = any(handle.position() != then for handle, then in self._globals)
+        return Opening(
+            tuple(self._marks), ended or len(self._marks) == ITEMS, moved, moving, asked, noisy
+        )
 
 
 def _spread(item: Any) -> tuple[object, ...]:
@@ -88,7 +90,12 @@ def read_with_equal_noise(stream: Iterable[Any], prepare: Callable[[], object]) 
             handle.reseed(0, 0)
         yield Trail(map(_spread, itertools.islice(stream, ITEMS))).mark()
 
-    return next(iter(observe(read).steps), None)
+    marks = [mark for _ in range(2) for mark in observe(read, sealed=True).steps]
+    if len(marks) < 2 or len(marks[0].fields) != len(marks[1].fields):
+        return None
+    pairs = zip(marks[0].fields, marks[1].fields, strict=True)
+    stable = Mark(marks[0].length, tuple(one for one, again in pairs if one == again))
+    return stable if stable.varies() else None  # without fields such as the time
 
 
 class Finding(enum.Enum):
@@ -101,7 +108,7 @@ class Finding(enum.Enum):
 
 def compare(openings: list[Opening]) -> Finding:
     """In the parent: of the two first workers, as far as they have reported."""
-    if any(not opening.moved for opening in openings):
+    if any(opening.complete and not opening.moved for opening in openings):
         return Finding.DIFFERENT  # or equal, but re-seeding would not help
     if len(openings) < 2:
         return Finding.TOO_EARLY
@@ -109,7 +116,8 @@ def compare(openings: list[Opening]) -> Finding:
         return Finding.DIFFERENT
     one, other = (opening.marks[length - 1] for opening in openings)
     equal = one.is_identical(other)
-    if not equal and not (all(opening.may_be_noise for opening in openings) and one.agrees(other)):
+    may_be_noise = openings[0].drew_globally or one.agrees(other)
+    if not equal and (openings[0].asked_worker or not openings[0].moved or not may_be_noise):
         return Finding.DIFFERENT
     if not all(opening.complete for opening in openings):
         return Finding.TOO_EARLY

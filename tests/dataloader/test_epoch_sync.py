@@ -1,6 +1,8 @@
 """What `set_epoch` changes in the parent reaches persistent workers, whatever it is."""
 
+import multiprocessing
 import os
+import random
 import threading
 import types
 
@@ -9,7 +11,7 @@ import pytest
 
 import dataloader as dl
 import shm
-from tests.helpers import Indexed
+from tests.helpers import Indexed, Stream, run_python, write_script
 
 SIZE = 0
 
@@ -77,3 +79,64 @@ def test_a_change_that_cannot_be_sent_brings_new_workers_and_no_change_does_not(
         assert list(loader) == list(loader)
         dataset.set_epoch(5)
         assert next(iter(loader))[0] == 5
+
+
+class Scheduled(Indexed):
+    def set_epoch(self, epoch):
+        self.change(self, epoch)
+
+
+def run(dataset, **options):
+    options |= {"multiprocessing_context": "fork", "persistent_workers": True, "num_workers": 2}
+    with dl.DataLoader(dataset, None, **options) as loader:
+        return [dataset.set_epoch(epoch) or sorted(loader) for epoch in range(3)]
+
+
+def test_memory_that_the_user_has_shared_stays_shared(tmp_path):
+    def count(self, index):
+        for counts in self.counts:
+            counts[index] += 1
+        return index
+
+    raw, viewed = (multiprocessing.RawArray("b", 2) for _ in range(2))
+    counts = [raw, np.frombuffer(viewed, np.int8), np.memmap(tmp_path / "a", mode="w+", shape=2)]
+    run(Scheduled(2, count, counts=counts, change=lambda *_: None))
+    assert [list(one) for one in counts] == [[3, 3]] * 3
+
+
+def test_one_lambda_may_take_the_place_of_another():
+    def change(self, epoch):
+        self.transform = (lambda x: x + 100) if epoch else (lambda x: x)
+
+    dataset = Scheduled(1, lambda self, i: self.transform(i), change=change)
+    assert run(dataset) == [[0], [100], [100]]
+
+
+def test_what_the_hook_has_cut_up_is_cut_up_again():
+    class Files(Stream):
+        def set_epoch(self, epoch):
+            self.files = random.Random(epoch).sample(range(9), 9)
+
+    def hook(worker):
+        stream.files = stream.files[worker::2]
+
+    stream = Files(lambda self: self.files)
+    assert run(stream, worker_init_fn=hook) == [list(range(9))] * 3
+
+
+def test_the_scripts_classes_stay_themselves(tmp_path):
+    script = """
+        import enum, dataloader as dl
+        Phase = enum.Enum("Phase", "EASY HARD")
+        class Curriculum(list):
+            phase = None
+            def set_epoch(self, epoch):
+                self.phase = list(Phase)[epoch]
+            def __getitem__(self, index):
+                return self.phase == Phase.HARD
+        if __name__ == "__main__":
+            data = Curriculum("a")
+            loader = dl.DataLoader(data, None, num_workers=1, persistent_workers=True)
+            print([data.set_epoch(epoch) or list(loader) for epoch in range(2)])
+    """
+    assert run_python(write_script(tmp_path, script)).stdout == "[[False], [True]]\n"

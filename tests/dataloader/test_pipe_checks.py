@@ -4,6 +4,7 @@ import dataclasses
 import os
 import random
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -65,8 +66,12 @@ def test_a_list_that_the_hook_cuts_up_is_not_split_again_in_silence():
 
 
 def test_noise_from_the_system_is_no_disagreement():
-    noisy = Stream(lambda _: ((n, np.random.default_rng().random(3)) for n in range(50)))
-    assert sorted(n for n, _ in load(IterableWrapper(noisy))) == list(range(50))
+    noisy = Stream(
+        lambda _: (
+            (n, np.random.default_rng().random(3), os.getpid(), time.time_ns()) for n in range(50)
+        )
+    )
+    assert sorted(n for n, *_ in load(IterableWrapper(noisy))) == list(range(50))
 
 
 def names_it(self):
@@ -150,3 +155,25 @@ def test_no_step_reads_past_a_reused_buffer(workers):
         assert load(pipe.map(lambda buffer: int(buffer[0])), workers) == list(range(6))
     (row,) = load(IterableWrapper([0]).flat_map(reuse).pack(12), workers)
     assert row["tokens"].tolist() == np.arange(6).repeat(2).tolist()
+
+
+def test_a_source_that_cannot_start_afresh_is_not_read_again_for_a_late_draw():
+    class Cursor(Stream):
+        def __len__(self):
+            return 200
+
+    source = Cursor(lambda self: self.rest, rest=iter(range(200)))
+    pipe = IterableWrapper(source).map(lambda n: thin_out_late(n) * 0 + n).shuffle(buffer_size=190)
+    assert sorted(load(pipe, 0)) == list(range(200))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_two_sources_that_split_one_pool_by_label_agree_in_every_epoch(workers):
+    def produce(self):
+        for label in range(2):
+            yield from ((n + label / 2, label) for n in self.rng.permutation(50)[self.part])
+
+    parts = [Stream(produce, part=p, rng=np.random.default_rng(0)) for p in np.s_[:40, 40:]]
+    loaders = [dl.DataLoader(IterableWrapper(part), None, num_workers=workers) for part in parts]
+    for _ in range(3):
+        assert len({*loaders[0], *loaders[1]}) == 100

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import mmap
 import multiprocessing
 import os
 import random
@@ -282,3 +283,29 @@ def test_persistent_workers_get_the_batches_that_they_have_cached(sampler):
 
     options = {"num_workers": 3, "persistent_workers": True, "sampler": sampler}
     assert two_epochs(Indexed(64, read, cache=set()), 2, **options) == [[False] * 64, [True] * 64]
+
+
+def test_a_hook_that_raises_is_not_lost_in_the_trial():
+    dataset = Indexed(4, lambda self, i: self.rng.random(), rng=random.Random(0))
+    with pytest.raises(ZeroDivisionError, match="worker_init_fn"):
+        list(dl.DataLoader(dataset, num_workers=1, worker_init_fn=lambda worker: 1 / worker))
+
+
+def test_set_up_in_a_first_batch_is_found_although_its_generator_was_taken_for_noise():
+    def read(self, index):
+        if index % 10 == 2 and self.table is None:
+            self.table = self.rng.random(1)
+        return self.table[0] if index % 10 == 2 else None, self.rng.random()
+
+    dataset = Indexed(40, read, table=None, rng=np.random.default_rng(0))
+    assert len({table for table, _ in two_epochs(dataset, 10, num_workers=2)[0]}) == 1 + 1
+
+
+def test_the_trial_does_not_move_a_cursor_in_anonymous_shared_memory():
+    def read(self, _):
+        self.cursor[0] += 1
+        return self.cursor[0] + self.rng.random()
+
+    with mmap.mmap(-1, 8) as cursor:
+        dataset = Indexed(3, read, cursor=cursor, rng=random.Random(0))
+        assert [int(x) for x in flat(dl.DataLoader(dataset, num_workers=1, **FORK))] == [1, 2, 3]

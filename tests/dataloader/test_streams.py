@@ -54,8 +54,20 @@ def pick(self):
     return (self.rng.randrange(10**9) for _ in range(40))
 
 
+def picked(items):
+    return [int(np.ravel(item)[0]) for item in items]
+
+
 def pick_and_augment(self):
     return ((n, np.random.random()) for n in pick(self))
+
+
+def pick_with_noise_on_it(self):
+    return (np.full(20, n) + np.random.random(20) / 2 for n in pick(self))
+
+
+def pick_and_stamp(self):
+    return ((n, time.time()) for n in pick(self))
 
 
 def pick_in_bulk(self):
@@ -67,7 +79,10 @@ def pick_and_log(self):
     return pick(self)
 
 
-@pytest.mark.parametrize("produce", [pick, pick_and_augment, pick_in_bulk, pick_and_log])
+@pytest.mark.parametrize(
+    "produce",
+    [pick, pick_and_augment, pick_with_noise_on_it, pick_and_stamp, pick_in_bulk, pick_and_log],
+)
 @pytest.mark.parametrize("hook", [None, lambda _: np.random.seed(dl.get_worker_info().seed % 99)])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_stream_that_only_samples_differs_in_each_worker(produce, hook, persistent):
@@ -80,8 +95,8 @@ def test_a_stream_that_only_samples_differs_in_each_worker(produce, hook, persis
         head = list(itertools.islice(batches, 7))
         resumed.load_state_dict(through_json(loader.state_dict()))
         rest = list(batches)
-        assert list(resumed) == rest
-        picks = [np.ravel(item)[0] for item in (*head, *rest, *loader)]
+        assert picked(resumed) == picked(rest)
+        picks = picked([*head, *rest, *loader])
     assert len(set(picks)) == 2 * 3 * 40
 
 
@@ -228,9 +243,12 @@ def test_an_open_file_reads_right_in_every_worker(rows, mode, make):
         assert sorted(flat(loader)) == sorted(flat(loader)) == list(range(120))
 
 
-def test_workers_may_share_a_files_offset_to_share_out_its_records(rows):
+@pytest.mark.parametrize("hook", [None, np.random.seed])
+def test_workers_may_share_a_files_offset_to_share_out_its_records(rows, hook):
     with rows.open("rb", buffering=0) as file:
-        loader = dl.DataLoader(Stream(read_on, file=file), 4, num_workers=3, **FORK)
+        loader = dl.DataLoader(
+            Stream(read_on, file=file), 4, num_workers=3, worker_init_fn=hook, **FORK
+        )
         assert sorted(flat(loader)) == list(range(120))
 
 
@@ -241,3 +259,8 @@ def test_workers_that_only_write_to_a_file_do_not_overwrite_one_another(tmp_path
         )
         list(dl.DataLoader(dataset, 2, num_workers=3, **FORK))
     assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(60))
+
+
+def test_a_stream_that_samples_only_after_a_header_differs_in_each_worker():
+    stream = Stream(lambda self: itertools.chain([-1], pick(self)), rng=random.Random(0))
+    assert len(set(dl.DataLoader(stream, None, num_workers=2))) == 81

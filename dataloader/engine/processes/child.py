@@ -75,8 +75,8 @@ def _settle(payload: Inheritance | Packed) -> tuple[Job, Survey]:
     native_threads.limit(payload.libraries)
     job, found = payload.job, payload.found
     # A stream that picks its own part would miss whatever other workers have read.
-    picks = job.worker_init_fn or isinstance(job.dataset, ManagedStream) or seems_to_split(found)
-    files.inherit(payload.file_offsets, found.files, may_share=job.stream and not picks)
+    picks = not job.stream or isinstance(job.dataset, ManagedStream) or seems_to_split(found)
+    files.inherit(payload.file_offsets, found.files, picks=picks, has_hook=bool(job.worker_init_fn))
     return payload.job, payload.found
 
 
