@@ -25,7 +25,7 @@ class Progress:
         """False if it was saved by another rank."""
         self.released = False
         """Whether a state of version 1 began it."""
-        self.reseeded: list[str] | None = None
+        self.reseeded: dict[str, str] | None = None
         """The held generators of a stream that are re-seeded, once that is decided."""
         self.keeps_state = False
         """Whether reading was seen to change an indexed dataset."""
@@ -171,7 +171,7 @@ class StreamProgress(Progress):
         return super().save() | {
             "batches": self.batches + self.to_discard,
             "turn": self.turn,
-            "reseeded": self.reseeded and list(self.reseeded),
+            "reseeded": self.reseeded and dict(self.reseeded),
             "workers": workers,
         }
 
@@ -179,7 +179,7 @@ class StreamProgress(Progress):
         super().load(saved)
         self.turn, self._live = count(saved["turn"]), False
         if (names := saved["reseeded"]) is not None:
-            self.reseeded = [expect(name, str) for name in expect(names, list)]
+            self.reseeded = dict(expect(names, dict))
         self.positions = [_copy(expect(position, dict)) for position in saved["workers"]]
         for position in self.positions:
             count(position.get("batches", 0))

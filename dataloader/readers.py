@@ -4,6 +4,7 @@ import base64
 import contextlib
 import itertools
 import pickle
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dataloader import huggingface, released
@@ -13,17 +14,18 @@ from dataloader.fetch import stock_collator
 from dataloader.inspection.trail import Mark, Trail
 from dataloader.replay import replay, require_same
 from dataloader.samplers import pull_from
-from dataloader.seeding.opening import Witness
 from dataloader.seeding.search import Survey
 from dataloader.streams import Cursor, ManagedStream, Setting, is_stateful, own_state
 
+Follow = Callable[[Iterator[Any]], Iterator[Any]]
+
 
 def open_reader(
-    setting: Setting, found: Survey, saved: dict[str, Any], witness: Witness | None = None
+    setting: Setting, found: Survey, saved: dict[str, Any], follow: Follow = iter
 ) -> "Reader":
     if isinstance(setting.job.dataset, ManagedStream):
         return _ManagedReader(setting, saved)
-    return _HandWrittenReader(setting, found, saved, witness)
+    return _HandWrittenReader(setting, found, saved, follow)
 
 
 class Reader:
@@ -75,7 +77,7 @@ class _ManagedReader(Reader):
 
 class _HandWrittenReader(Reader):
     def __init__(
-        self, setting: Setting, found: Survey, saved: dict[str, Any], witness: Witness | None
+        self, setting: Setting, found: Survey, saved: dict[str, Any], follow: Follow
     ) -> None:
         super().__init__(setting, saved)
         dataset = self._job.dataset
@@ -94,7 +96,7 @@ class _HandWrittenReader(Reader):
         self._owners = owners if asked else ()
         self._trail = None if self._owners and self._state else Trail()
         self._released: released.Trail | None = None
-        self._items = witness.follow(pull_from(items)) if witness else pull_from(items)
+        self._items = follow(pull_from(items))
         if self.batches and not saved.get("state"):
             self._replay(saved)
 

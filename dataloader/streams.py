@@ -4,7 +4,7 @@ import contextlib
 import pickle
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from dataloader.datasets import IterableDataset, T_co
@@ -44,6 +44,8 @@ class Setting:
     """Give the generators the numbers of the batch that is being made, from their start."""
     left: frozenset[int] = frozenset()
     """The ids of the cores of the held generators that are left as found."""
+    as_found: dict[int, object] = field(default_factory=dict)
+    """The state that each held generator had, by the id of its core."""
 
     @property
     def readers(self) -> int:

@@ -19,11 +19,15 @@ from numpy.typing import NDArray
 
 from dataloader.inspection import objects
 from dataloader.inspection.digest import local_digest
+from dataloader.inspection.throwaway import observe
 from dataloader.seeding.generators import generator_types
 from dataloader.seeding.search import Survey, survey
 from shm import Tensor, system
 from shm.pages import Region
 from shm.segment import Span, address_of, root_of
+
+Slot = tuple[str, str]
+"""The path of an object, and the name of an attribute."""
 
 
 def call_set_epoch(target: Any, epoch: int, seen: set[int]) -> None:
@@ -221,8 +225,43 @@ def _find_or_load(name: str, by_value: bytes) -> object:
     return _of_script(name) or pickle.loads(by_value)
 
 
-def apply(announce: int | None, changes: bytes, dataset: Any, found: Survey) -> None:
-    """In a worker. `announce` is an epoch that the user has given to the loader."""
+def _is_empty(value: Any) -> bool:
+    return value is None or (type(value) in (list, dict, set) and not value)
+
+
+def _has_filled_in(found: Survey, fresh: dict[Slot, tuple[int, int]]) -> bool:
+    nothing = id(None), 0
+    then = ((fresh.get(slot, nothing), now) for slot, now in glance(found).items())
+    return any(now != was and (was == nothing or now[1] > was[1] == 0) for was, now in then)
+
+
+def _cleared_by_set_epoch(parts: dict[str, Any], epoch: int) -> list[dict[Slot, Any]]:
+    """In a throwaway process: what `set_epoch` empties. `...` stands for a deleted attribute."""
+    before = _Reach(parts).scopes
+    filled = [
+        (p, n) for p, scope in before.items() for n, v in scope.values.items() if not _is_empty(v)
+    ]
+    for part in parts.values():
+        part.set_epoch(epoch)
+    after = _Reach(parts).scopes
+    now = {
+        (path, name): after[path].values.get(name, ...) for path, name in filled if path in after
+    }
+    return [{slot: value for slot, value in now.items() if value is ... or _is_empty(value)}]
+
+
+def apply(
+    announce: int | None,
+    changes: bytes,
+    dataset: Any,
+    found: Survey,
+    epoch: int,
+    fresh: dict[Slot, tuple[int, int]],
+) -> None:
+    """In a worker. `announce` is an epoch that the user has given to the loader.
+
+    `fresh` is a `glance` from before the worker had read anything.
+    """
     reach = _Reach(found.epoch_parts if changes else {})
 
     class Unpickler(pickle.Unpickler):
@@ -234,6 +273,12 @@ def apply(announce: int | None, changes: bytes, dataset: Any, found: Survey) -> 
     if announce is not None:
         call_set_epoch(dataset, announce, set())
     values, gone = Unpickler(io.BytesIO(changes)).load() if changes else ({}, [])
+    if changes and announce is None and _has_filled_in(found, fresh):
+        # The parent cannot see a cache being cleared that only workers fill.
+        look = functools.partial(_cleared_by_set_epoch, found.epoch_parts, epoch)
+        for cleared in observe(look, sealed=True).steps:
+            gone += [slot for slot, value in cleared.items() if value is ... and slot not in values]
+            values = {slot: value for slot, value in cleared.items() if value is not ...} | values
     for (path, name), value in values.items():
         if path in reach.scopes:  # else the worker has no such object any more
             with contextlib.suppress(AttributeError):  # read-only

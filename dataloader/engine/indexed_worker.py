@@ -92,9 +92,7 @@ class IndexedWorker(Worker):
 
     def _check_verdicts(self, task: Task, changed: bool) -> None:
         """The trial has read only a few samples, so set-up may yet come from any generator."""
-        # Many datasets open a file in their first batch, which is not worth a fork.
-        reseeder = self._reseeder
-        is_new = changed and (self._batches > 1 or self._changes.has_new_data())
+        reseeder, is_new = self._reseeder, changed and self._changes.has_new_data()
         doubtful = [
             held
             for held in reseeder.for_each_batch()
@@ -102,7 +100,9 @@ class IndexedWorker(Worker):
         ]
         if not (moved := reseeder.moved_in_batch(task.number, doubtful)):
             return
-        made = trial.made_set_up(lambda: self._read_again(task), [held.handle for held in moved])
+        made = trial.made_set_up(
+            lambda: self._read_again(task), [held.handle for held in moved], is_new
+        )
         uses = {h.name: Use.SET_UP if m else Use.NOISE for h, m in zip(moved, made, strict=True)}
         self._learn(Verdicts(uses))
         if any(made):
@@ -120,7 +120,10 @@ class IndexedWorker(Worker):
 
     def _adopt(self, fresh: list[Held], task: Task) -> None:
         if fresh:
-            uses = self._trial(fresh, task.some_keys(self._job.batched)).judge().uses
+            # Some libraries make a new generator for each sample, always in the same place.
+            untried = [held for held in fresh if not self._reseeder.has_verdict(held)]
+            keys = task.some_keys(self._job.batched)
+            uses = self._trial(untried, keys).judge().uses if untried else {}
             # It has run on from its first state, so there is none to warm up from.
             kept = {name: Use.SET_UP if use > Use.NOISE else use for name, use in uses.items()}
             self._learn(Verdicts(kept))

@@ -82,10 +82,11 @@ class StreamWorker(Worker):
 
     def _open(self, result: Result) -> list[Any]:
         job, saved = self._job, self._epoch.position or {}
+        as_found = {id(held.handle.core): held.handle.save() for held in job.catalog.named()}
         self._reseeder.start()
         watched = {} if job.seeded else global_handles()
         self._tape = Tape(self._reseeder.unmanaged(), watched, saved.get("tape"))
-        setting = replace(self._setting(), left=self._reseeder.left_to_sources())
+        setting = replace(self._setting(), left=self._reseeder.left_to_sources(), as_found=as_found)
         if saved.get("set_up_by"):
             self._make_set_up(saved)
         if "end_tape" in saved:
@@ -99,7 +100,8 @@ class StreamWorker(Worker):
             self._reseeder.mark_start()
             if self._epoch.report_opening and self._id < 2:
                 self._witness = opening.Witness(self._reseeder.not_seeded_by_hook())
-            self._reader = open_reader(setting, self._found, saved, self._witness)
+            follow = self._witness.follow if self._witness else self._reseeder.follow
+            self._reader = open_reader(setting, self._found, saved, follow)
             samples = self._next(self._reader, result)
         assert result.position is not None
         result.position["tape"] = self._tape.recording

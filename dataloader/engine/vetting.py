@@ -65,7 +65,9 @@ class Vetting:
         self._is_pipe = isinstance(job.dataset, ManagedStream)
         self._named = {held.path for held in job.catalog.named()} if job.reseed else set()
         if progress.reseeded is not None:  # it is resumed, and has to go on as it began
-            findings.verdicts = Verdicts(dict.fromkeys(progress.reseeded, Use.NOISE))
+            findings.verdicts = Verdicts(
+                {name: Use[use] for name, use in progress.reseeded.items()}
+            )
             findings.tried = self._named
         untried = self._named - (findings.tried or set())
         is_decided = progress.released and job.stream and progress.batches > 0
@@ -108,7 +110,8 @@ class Vetting:
 
     def _record(self) -> None:
         if self._job.stream and not self.holds_results and not self._progress.released:
-            self._progress.reseeded = self.verdicts().names(Use.NOISE)
+            uses = self.verdicts().uses.items()
+            self._progress.reseeded = {name: use.name for name, use in uses if use != Use.SET_UP}
 
     def settle(self, workers: Workers, earlier: Iterable[Task], *, are_fresh: bool) -> None:
         """`earlier` are the tasks from before resuming. `are_fresh` says that nothing was read."""
@@ -137,9 +140,15 @@ class Vetting:
         new = self._named - (findings.tried or set())
         findings.verdicts |= verdicts
         findings.tried = (findings.tried or set()) | self._named
-        uses = (Use.NOISE,) if self._job.stream else (Use.UNSEEN, Use.NOISE, Use.BOTH)
+        uses = (Use.NOISE, Use.BOTH) if self._job.stream else (Use.UNSEEN, Use.NOISE, Use.BOTH)
         if names := sorted(name for name in new if findings.verdicts[name] in uses):
             logger.info("re-seeding %d held generators: %s", len(names), ", ".join(names[:FEW]))
+        for name in verdicts.also_noisy & new:
+            logger.warning(
+                "%s makes set-up again and again, so it is left as it is, and its noise repeats in "
+                "every worker and epoch. Give the noise a generator of its own.",
+                name,
+            )
         if names := sorted(new.difference(names)):
             logger.info("leaving %d held generators alone: %s", len(names), ", ".join(names[:FEW]))
 
@@ -169,6 +178,12 @@ class Vetting:
             repeats = one is not None and one.is_identical(other)
         self._adopt(opening.judge(self._openings[0], finding) if repeats else Verdicts())
         self.needs_opening = False
+        if repeats and not self._openings[0].moving:
+            logger.warning(
+                "All workers gave the same samples, so %s is re-seeded in each. If it draws a "
+                "split, wrap it in dataloader.keep_state(), and split the stream by worker info.",
+                ", ".join(sorted(self._openings[0].moved)),
+            )
         if repeats:
             workers.deal_again(new_workers=True)
 
@@ -182,7 +197,9 @@ class Vetting:
         if isinstance(self._progress, IndexProgress) and not self._progress.batches:
             self._progress.orders.clear()
         elif self._findings.keeps_state:
-            self._lost[0] = f"the workers were started again to leave {', '.join(names)} alone"
+            self._lost[0] = (
+                f"new workers came to leave {', '.join(names)} alone, as keep_state() would"
+            )
         workers.deal_again(new_workers=True)
 
     def lose(self, worker: int, how: str) -> bool:

@@ -33,6 +33,7 @@ class Worker:
         self._notes: Notes | None = None
         self._broken: Exception | None = None
         self._unfit: Exception | None = None  # it could not even begin, and never will
+        self._fresh: dict[epoch_sync.Slot, tuple[int, int]] = {}
         self._epochs = 0
         self._awaits_torch = self._has_asked = False
         # In the caller's process, the generators are only borrowed.
@@ -63,7 +64,14 @@ class Worker:
         job = self._job
         self._reseeder.put_back()
         if updates := epoch.updates:
-            epoch_sync.apply(updates.announce, updates.attributes, job.dataset, self._found)
+            epoch_sync.apply(
+                updates.announce,
+                updates.attributes,
+                job.dataset,
+                self._found,
+                epoch.number,
+                self._fresh,
+            )
             self._reseeder.notice_changes(updates.generators)
             if updates.announce is not None or updates.attributes:
                 self._reseeder.add(self._reseeder.find_new())
@@ -75,8 +83,8 @@ class Worker:
         self._reseeder.begin()
         if self._in_caller or self._epochs:
             return
+        before = self._fresh = epoch_sync.glance(self._found) if job.persistent else {}
         if job.worker_init_fn:
-            before = epoch_sync.glance(self._found if job.persistent else Survey())
             try:
                 self._reseeder.run_hook(job.worker_init_fn)
             except Exception as error:
@@ -84,7 +92,7 @@ class Worker:
                 raise
             self._has_asked = False
             if before:
-                after = epoch_sync.glance(self._found)
+                after = self._fresh = epoch_sync.glance(self._found)
                 self._note().set_by_hook = {
                     slot for slot in after if after[slot] != before.get(slot)
                 }

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from dataloader.inspection.throwaway import observe
 from dataloader.samplers import pull_from
 from dataloader.seeding.catalog import FEW
 from dataloader.seeding.generators import Handle, global_handles, handle_of
@@ -31,7 +32,7 @@ class _Turn:
 
 class _Generator:
     def __init__(self, handle: Handle, name: str, outside: _Turn, is_left: bool) -> None:
-        self.handle, self.name = handle, name
+        self.handle, self.name, self.core = handle, name, id(handle.core)
         self.owner: _Turn | None = outside
         self.as_found = handle.save() if is_left else None
         """Set for one that a source gets as it is, since it may make a split."""
@@ -47,6 +48,9 @@ class _Generator:
             self.handle.load(turn.states.pop(self))
         else:
             turn.seed(self)
+
+
+_Prepare = Callable[[_Generator], object]
 
 
 class _Code:
@@ -70,6 +74,7 @@ class Dice:
             id(handle.core): _Generator(handle, name, self.outside, id(handle.core) in setting.left)
             for name, handle in (*global_handles().items(), *named)
         }
+        self.as_found = setting.as_found
         self.watched = list(self._by_core.values())[: len(global_handles()) + FEW]
         self._codes: dict[int, _Code] = {}
         self._loose: list[_Generator] = []  # seen to move, by nobody knows whom
@@ -154,7 +159,7 @@ class Roller:
             key = self._keys[generator] = derive(generator.name, self._key)
         generator.handle.reseed(key, hash(address) % (1 << 64))  # of ints, so the same everywhere
 
-    def _run(self, prepare: Callable[[_Generator], object], work: Callable[[], Any]) -> Any:
+    def _run(self, prepare: _Prepare, work: Callable[[], Any]) -> Any:
         code, outside = self._code, self._dice.outside
         code.calls += 1
         if code.calls >= code.next_check:
@@ -194,10 +199,39 @@ class Roller:
             elif generator.owner is not self._dice.outside:
                 generator.hand_to(self._dice.outside)
 
-        return self._run(prepare, lambda: function(item))
+        work = functools.partial(function, item)
+        return self._run(self._allowing_set_up(prepare, work), work)
+
+    def _allowing_set_up(self, prepare: _Prepare, work: Callable[[], object]) -> _Prepare:
+        """A function that makes set-up, such as a split, finds its generators as they were."""
+        found = self._dice.as_found
+        if self._code.calls or not (held := [g for g in self._code.generators if g.core in found]):
+            return prepare
+
+        def run_twice() -> Iterator[list[object]]:
+            for _ in range(2):
+                for generator in self._code.generators:
+                    self._seed(generator, 0)
+                work()
+                yield [generator.handle.position() for generator in held]
+
+        steps, complete = observe(run_twice, sealed=True)
+        made = [g for g, a, b in zip(held, *steps, strict=True) if a != b] if complete else []
+
+        def prepare_first(generator: _Generator) -> None:
+            prepare(generator)
+            if generator in made:
+                generator.handle.load(found[generator.core])
+
+        return prepare_first
 
     def iterate(
-        self, address: Any, start: Callable[[], Iterable[Any]], left: _Turn | None = None
+        self,
+        address: Any,
+        start: Callable[[], Iterable[Any]],
+        left: _Turn | None = None,
+        *,
+        of_item: bool = False,
     ) -> Iterable[Any]:
         """The items of `start()`, which goes on with its own numbers whatever runs in between.
 
@@ -210,12 +244,17 @@ class Roller:
             if generator.owner is not turn:
                 generator.hand_to(turn)
 
-        items: Iterable[Any] = self._run(prepare, start)
+        first = (
+            self._allowing_set_up(prepare, lambda: next(iter(start()), None))
+            if of_item
+            else prepare
+        )
+        items: Iterable[Any] = self._run(first, start)
         if type(items) in (list, tuple, range):  # no code that could draw numbers
             return items
         return self._pull(self._run(prepare, lambda: pull_from(iter(items))), prepare)
 
-    def _pull(self, items: Iterator[Any], prepare: Callable[[_Generator], object]) -> Iterator[Any]:
+    def _pull(self, items: Iterator[Any], prepare: _Prepare) -> Iterator[Any]:
         end, code = object(), self._code
         pull = functools.partial(next, items, end)
         while (item := self._run(prepare, pull)) is not end:

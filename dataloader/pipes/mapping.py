@@ -112,7 +112,7 @@ class FlatMap(_Calling):
             enter(scope)
             try:
                 make = functools.partial(self.fn, item)
-                items = roller.iterate(address, make) if roller else make()
+                items = roller.iterate(address, make, of_item=True) if roller else make()
                 for number, inner in enumerate(itertools.islice(items, start, None), start):
                     yield (address, number), inner
                     enter(scope)

@@ -55,9 +55,10 @@ class ChangeWatch:
         return True
 
     def has_new_data(self) -> bool:
-        """Whether an attribute has been given a list, an array or the like."""
-        new = (v for now, then in self._at_first for n, v in now.items() if v is not then.get(n))
-        return any(type(v) in (tuple, *_CONTAINERS) or defines(type(v), "__dlpack__") for v in new)
+        """Whether an attribute that held none has been given a list, an array or the like."""
+        scopes, self._at_first = self._at_first, [(now, now.copy()) for now, _ in self._at_first]
+        pairs = ((value, then.get(name)) for now, then in scopes for name, value in now.items())
+        return any(_is_data(value) and not _is_data(before) for value, before in pairs)
 
     def has_changed(self) -> bool:
         """Whether an attribute has changed for the first time, so a counter shows only once."""
@@ -84,6 +85,11 @@ def _scope_of(owner: object) -> dict[str, Any] | None:
         if type(scope := object.__getattribute__(owner, "__dict__")) is dict:
             return scope
     return None
+
+
+def _is_data(value: Any) -> bool:
+    is_filled = type(value) in (tuple, *_CONTAINERS) and len(value) > 0
+    return is_filled or defines(type(value), "__dlpack__")
 
 
 def _is_cursor(value: object) -> bool:

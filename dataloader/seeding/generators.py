@@ -69,17 +69,19 @@ class Handle:
         """What seeds are derived from."""
         return hashlib.blake2b(repr(self.export()).encode(), digest_size=8).hexdigest()
 
-    def follows_from(self, earlier: Any) -> bool:
-        """Whether it has come from the saved state `earlier` by drawing, and not by seeding."""
+    def distance_from(self, earlier: Any) -> int | None:
+        """How many bytes it has given since the state `earlier`. None if it was seeded since."""
         now = self.save()
         upcoming = self.raw(8)[:16]
         self.load(earlier)
         try:
-            window = b""
+            window, given = b"", 0
             for _ in range(_HORIZON // _STRETCH):
-                if upcoming in (window := window[-16:] + self.raw(_STRETCH)):
-                    return True
-            return False
+                stretch = self.raw(_STRETCH)
+                window, given = window[-16:] + stretch, given + len(stretch)
+                if (at := window.find(upcoming)) >= 0:
+                    return given - len(window) + at
+            return None
         finally:
             self.load(now)
 

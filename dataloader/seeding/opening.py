@@ -33,6 +33,8 @@ class Opening(NamedTuple):
     """The generators that it has drawn from."""
     moving: frozenset[str]
     """Those that it has drawn from after its first item."""
+    prepared: frozenset[str]
+    """Those that gave far more numbers for the first item than for any other."""
     asked_worker: bool
     drew_globally: bool
 
@@ -44,6 +46,7 @@ class Witness:
         self._held = held
         self._at_start = self._after_first = self._positions()
         self._globals = [(handle, handle.position()) for handle in global_handles().values()]
+        self._states = [[one.handle.save() for one in held]]
         self._trail = Trail()
         self._marks: list[Mark] = []
 
@@ -56,6 +59,7 @@ class Witness:
             self._marks.append(self._trail.mark())
             if len(self._marks) == 1:
                 self._after_first = self._positions()
+                self._states.append([held.handle.save() for held in self._held])
             yield item
         if len(self._marks) == ITEMS:
             yield from items
@@ -66,10 +70,31 @@ class Witness:
             frozenset(name for name in now if now[name] != then[name])
             for then in (self._at_start, self._after_first)
         )
+        prepared = (
+            frozenset(
+                held.name
+                for held, start, first in zip(self._held, *self._states, strict=True)
+                if held.name in moving and self._has_prepared(held, start, first)
+            )
+            if moving
+            else frozenset()
+        )
         noisy = any(handle.position() != then for handle, then in self._globals)
         return Opening(
-            tuple(self._marks), ended or len(self._marks) == ITEMS, moved, moving, asked, noisy
+            tuple(self._marks),
+            ended or len(self._marks) == ITEMS,
+            moved,
+            moving,
+            prepared,
+            asked,
+            noisy,
         )
+
+    def _has_prepared(self, held: Held, start: object, first: object) -> bool:
+        in_all, later = (held.handle.distance_from(state) for state in (start, first))
+        if in_all is None or later is None:
+            return True
+        return in_all - later > 64 + 4 * later / max(len(self._marks) - 1, 1)
 
 
 def _spread(item: Any) -> tuple[object, ...]:
@@ -129,4 +154,4 @@ def compare(openings: list[Opening]) -> Finding:
 def judge(opening: Opening, finding: Finding) -> Verdicts:
     """One that was drawn from only at the start may have made a split, so it is the last choice."""
     names = opening.moving or (opening.moved if finding == Finding.EQUAL else ())
-    return Verdicts(dict.fromkeys(names, Use.NOISE))
+    return Verdicts({name: Use.BOTH if name in opening.prepared else Use.NOISE for name in names})

@@ -1,6 +1,7 @@
 """Which generators a worker re-seeds, when, and from what."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from dataloader.bridge import torch_support
@@ -110,11 +111,14 @@ class Reseeder:
         handle.load(before)
         as_before = handle.position() == position
         handle.load(now)
-        return as_before or not handle.follows_from(before)
+        return as_before or handle.distance_from(before) is None
 
     def use_of(self, held: Held) -> Use:
         use = max(self._epoch.verdicts[held.name], self._learned[held.name])
         return Use.SET_UP if use == Use.UNSEEN and held.name in self._before_hook else use
+
+    def has_verdict(self, held: Held) -> bool:
+        return held.name in self._epoch.verdicts.uses or held.name in self._learned.uses
 
     def learn(self, verdicts: Verdicts) -> None:
         self._learned |= verdicts
@@ -213,7 +217,7 @@ class StreamReseeder(Reseeder):
         if (tape := self._released_tape()) is not None:
             unrecorded = (held for held in self.candidates if held.path not in tape)
             return [held for held in unrecorded if held.name not in self._users]
-        return [held for held in self.candidates if self.use_of(held) == Use.NOISE]
+        return [held for held in self.candidates if self.use_of(held) in (Use.NOISE, Use.BOTH)]
 
     def _released_tape(self) -> dict[str, Any] | None:
         """A state of version 1 recorded the generators that were not re-seeded."""
@@ -221,9 +225,23 @@ class StreamReseeder(Reseeder):
         return tape[0] if self._epoch.released and tape else None
 
     def _seed_for_epoch(self) -> None:
+        self._seed([held for held in self.active if self.use_of(held) != Use.BOTH])
+
+    def follow(self, items: Iterator[Any]) -> Iterator[Any]:
+        """A generator that makes a split before it picks samples is re-seeded after the first."""
+        late = [held for held in self.active if self.use_of(held) == Use.BOTH]
+        return self._seed_after_first(items, late) if late else items
+
+    def _seed_after_first(self, items: Iterator[Any], late: list[Held]) -> Iterator[Any]:
+        for item in itertools.islice(items, 1):
+            self._seed(late)
+            yield item
+            yield from items
+
+    def _seed(self, generators: list[Held]) -> None:
         # With neither the rank nor the loader's seed, so that ranks that agreed still agree.
         step = epoch_step(self._epoch.agreed_number()) ^ self._worker
-        for held in self.active:
+        for held in generators:
             held.handle.reseed(derive("stream", held.origin), step)
 
     def plan(self) -> None:

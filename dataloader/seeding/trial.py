@@ -129,7 +129,7 @@ class Trial:
             # What was not reached may be set-up, so the workers are to check for themselves.
             uses |= {name: Use.UNSEEN for name, use in uses.items() if use == Use.NOISE}
         warm_ups = (reading.probe for name, reading in set_ups if uses[name] == Use.BOTH)
-        return Verdicts(uses, tuple(warm_ups))
+        return Verdicts(uses, tuple(warm_ups), frozenset(n for n in noisy if uses[n] == Use.SET_UP))
 
     def _allow_for_cursors(self, readings: list[_Reading]) -> list[_Reading]:
         """With a cursor, the second read is of another sample, which may draw other noise."""
@@ -241,7 +241,9 @@ class Trial:
         return culprits(unseen, 0)
 
 
-def made_set_up(read_again: Callable[[], Any], moved: list[Handle]) -> list[bool]:
+def made_set_up(
+    read_again: Callable[[], Any], moved: list[Handle], has_new_data: bool
+) -> list[bool]:
     """For each generator that a batch has just moved: would it move otherwise a second time?"""
     ends = [handle.position() for handle in moved]
 
@@ -252,7 +254,8 @@ def made_set_up(read_again: Callable[[], Any], moved: list[Handle]) -> list[bool
 
     steps, complete = observe(read_twice)
     # A dataset with a cursor gives other samples each time, which may well draw otherwise.
-    return steps[0][1] if complete and steps[0] == steps[1] else [False] * len(moved)
+    is_clear = complete and steps[0][1] == steps[1][1] and (has_new_data or steps[0] == steps[1])
+    return steps[0][1] if is_clear else [False] * len(moved)
 
 
 def depends_on_history(

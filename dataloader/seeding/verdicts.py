@@ -32,6 +32,8 @@ class Verdicts:
     """By the generator's name."""
     warm_ups: tuple[Probe, ...] = ()
     """The samples that make the set-up of generators that make both."""
+    also_noisy: frozenset[str] = frozenset()
+    """The generators that are left alone although they make noise too."""
 
     def __getitem__(self, name: str) -> Use:
         return self.uses.get(name, Use.UNSEEN)

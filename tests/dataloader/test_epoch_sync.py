@@ -140,3 +140,15 @@ def test_the_scripts_classes_stay_themselves(tmp_path):
             print([data.set_epoch(epoch) or list(loader) for epoch in range(2)])
     """
     assert run_python(write_script(tmp_path, script)).stdout == "[[False], [True]]\n"
+
+
+@pytest.mark.parametrize(
+    "clear", [lambda s: vars(s).pop("table", 0), lambda s: setattr(s, "table", None)]
+)
+def test_what_only_workers_fill_in_is_cleared_there(clear):
+    def read(self, _):
+        self.table = getattr(self, "table", None) or [self.epoch]
+        return self.table[0]
+
+    dataset = Scheduled(2, read, change=lambda self, e: (setattr(self, "epoch", e), clear(self)))
+    assert run(dataset) == [[0, 0], [1, 1], [2, 2]]

@@ -177,3 +177,19 @@ def test_two_sources_that_split_one_pool_by_label_agree_in_every_epoch(workers):
     loaders = [dl.DataLoader(IterableWrapper(part), None, num_workers=workers) for part in parts]
     for _ in range(3):
         assert len({*loaders[0], *loaders[1]}) == 100
+
+
+class InPart:
+    def __init__(self, training):
+        self.training, self.rng, self.validation = training, np.random.default_rng(0), None
+
+    def __call__(self, number):
+        self.validation = self.validation or set(self.rng.permutation(100)[:20].tolist())
+        return (number in self.validation) != self.training
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"workers": 0, "seed": 1}, {"workers": 2}])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_function_makes_its_split_as_in_a_plain_loop(options, training):
+    got = load(IterableWrapper(range(100)).filter(InPart(training)), **options)
+    assert sorted(got) == list(filter(InPart(training), range(100)))

@@ -309,3 +309,15 @@ def test_the_trial_does_not_move_a_cursor_in_anonymous_shared_memory():
     with mmap.mmap(-1, 8) as cursor:
         dataset = Indexed(3, read, cursor=cursor, rng=random.Random(0))
         assert [int(x) for x in flat(dl.DataLoader(dataset, num_workers=1, **FORK))] == [1, 2, 3]
+
+
+def test_a_dataset_that_remembers_bad_samples_keeps_its_noise():
+    def read(self, index):
+        noise = None if index in self.bad else self.rng.random()
+        if index % 10 == 4:
+            self.bad.add(index)
+            return read(self, index + 1)
+        return noise
+
+    dataset = Indexed(60, read, bad={-1}, rng=random.Random(0))
+    assert len(set(itertools.chain(*two_epochs(dataset, 2, num_workers=2)))) == 120

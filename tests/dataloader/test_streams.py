@@ -264,3 +264,14 @@ def test_workers_that_only_write_to_a_file_do_not_overwrite_one_another(tmp_path
 def test_a_stream_that_samples_only_after_a_header_differs_in_each_worker():
     stream = Stream(lambda self: itertools.chain([-1], pick(self)), rng=random.Random(0))
     assert len(set(dl.DataLoader(stream, None, num_workers=2))) == 81
+
+
+def test_a_generator_that_splits_and_then_picks_keeps_its_split():
+    def produce(self):
+        training = self.rng.permutation(1000)[:500]
+        return (self.rng.choice(training) for _ in range(100))
+
+    loader = dl.DataLoader(Stream(produce, rng=np.random.default_rng(0)), num_workers=2)
+    first, second = flat(loader), flat(loader)
+    assert first[::2] != first[1::2] and first != second
+    assert {*first, *second} <= set(np.random.default_rng(0).permutation(1000)[:500])

@@ -8,8 +8,9 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tests.helpers import ROOT
 from tests.integration.differential import programs, runner, source
+
+ROOT = Path(__file__).parents[3]  # not that of the helpers, which would import this `shm`
 
 
 def parse_arguments():
