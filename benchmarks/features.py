@@ -129,11 +129,12 @@ def statistics(variant: str) -> float:
     this takes the best of many short passes.
     """
     if variant == "without":
-        from dataloader import iterator, stats
-        from dataloader.engine import dispatch, worker
+        from dataloader.engine import counters, dispatcher, iterator
+        from dataloader.worker import base, indexed
 
-        iterator.perf_counter = dispatch.perf_counter = worker.perf_counter = float
-        iterator.Batches._account = stats.Counters.add_batch = staticmethod(slice)
+        for module in (iterator, dispatcher, base, indexed):
+            module.perf_counter = float
+        iterator.BatchIterator._account = counters.Counters.add_batch = staticmethod(slice)
     loader = make_loader("ours", Records(32 * 200), batch_size=32, num_workers=0)
     return min(timeit.repeat(lambda: deque(loader, 0), number=1, repeat=300)) / 200 * 1e9
 

@@ -1,8 +1,11 @@
 """A data loader on recycled shared memory, for NumPy, PyTorch and JAX."""
 
+import importlib
+
+from dataloader import bridge, loader
 from dataloader.collate.leaves import default_collate, default_convert, register_collate
 from dataloader.collate.padding import Padded, pad_collate
-from dataloader.datasets import (
+from dataloader.data.datasets import (
     ChainDataset,
     ConcatDataset,
     Dataset,
@@ -12,7 +15,16 @@ from dataloader.datasets import (
     TensorDataset,
     random_split,
 )
-from dataloader.distributed import DistributedSampler
+from dataloader.data.ranks import DistributedSampler
+from dataloader.data.samplers import (
+    BatchSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+from dataloader.data.worker_info import WorkerInfo, get_worker_info
 from dataloader.errors import (
     CheckpointError,
     CollateError,
@@ -21,18 +33,13 @@ from dataloader.errors import (
     WorkerTimeoutError,
 )
 from dataloader.loader import DataLoader
-from dataloader.samplers import (
-    BatchSampler,
-    RandomSampler,
-    Sampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
 from dataloader.seeding.generators import keep_state
 from dataloader.seeding.sample import sample_rng
 from dataloader.stats import Stats
-from dataloader.worker_info import WorkerInfo, get_worker_info
+
+# The extras are imported only by a program that uses them.
+bridge.on_first_use.append(lambda: importlib.import_module("dataloader.torch.support"))
+loader.ray_options.append(lambda: importlib.import_module("dataloader.ray").RayOptions())
 
 __version__ = "0.1.0"
 

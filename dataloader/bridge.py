@@ -1,25 +1,34 @@
-"""The only way from the plain loader to torch, which it never loads for a program without it."""
+"""How torch support reaches the layers below it, which never import it.
 
-import functools
-import importlib
+Each layer says in a protocol what it needs of torch, and has a slot that `dataloader.torch` fills.
+"""
+
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+on_first_use: list[Callable[[], object]] = []
+"""Fills the slots. A program that has not imported torch never gets that far."""
 
 
-def torch_support() -> Any:
-    """The module `dataloader.torch.support` if the program has imported torch, else None."""
-    return _import_support() if "torch" in sys.modules else None
+class TorchSlot(Generic[T]):
+    support: T | None = None
 
+    def get(self) -> T | None:
+        """None unless the program has imported torch."""
+        if self.support is None and "torch" in sys.modules:
+            on_first_use[0]()
+        return self.support
 
-def require_torch(feature: str) -> Any:
-    try:
-        return _import_support()
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        raise ModuleNotFoundError(f"{feature} needs torch, which is not installed") from error
-
-
-@functools.cache
-def _import_support() -> Any:
-    return importlib.import_module("dataloader.torch.support")
+    def require(self, feature: str = "this") -> T:
+        try:
+            if self.support is None:
+                on_first_use[0]()
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            raise ModuleNotFoundError(f"{feature} needs torch, which is not installed") from error
+        assert self.support is not None
+        return self.support

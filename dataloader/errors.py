@@ -1,5 +1,8 @@
 """The loader's own exceptions and warnings."""
 
+import inspect
+import itertools
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +10,31 @@ from typing import Any
 def add_note(error: BaseException, note: str) -> None:
     """Unlike the method, this also works on a frozen dataclass."""
     object.__setattr__(error, "__notes__", [*getattr(error, "__notes__", ()), note])
+
+
+def private_name(owner: object, name: str) -> Any:
+    """What another library does not promise to keep. Going on without it could lose samples."""
+    if not hasattr(owner, name):
+        where = getattr(owner, "__name__", None) or type(owner).__qualname__
+        raise RuntimeError(
+            f"{where} has no {name} any more, so this release of it is not supported"
+        )
+    return getattr(owner, name)
+
+
+def raise_if_interrupt(error: BaseException) -> None:
+    """What a signal handler raises says nothing about the code that it has interrupted.
+
+    A handler shows in the traceback as a function that was handed its caller's frame.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, frame in itertools.pairwise(frames):
+        arguments = inspect.getargvalues(frame)
+        given = [arguments.locals.get(name) for name in arguments.args]
+        if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
+            given += rest
+        if id(caller) in map(id, given):
+            raise error
 
 
 class CollateError(ValueError, RuntimeError):
@@ -65,8 +93,12 @@ class CheckpointError(ValueError):
     """A saved state does not fit this loader."""
 
 
-def not_split_error() -> RuntimeError:
-    return RuntimeError(
+class DisagreementError(RuntimeError):
+    """The workers were seen to do something that loses or repeats samples."""
+
+
+def not_split_error() -> DisagreementError:
+    return DisagreementError(
         "a source of the pipe names get_worker_info, so it was taken to split itself, but it gives "
         "every worker all its items. Set its splits_itself to False to have the loader split it."
     )

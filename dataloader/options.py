@@ -3,37 +3,14 @@
 import multiprocessing
 import numbers
 from dataclasses import dataclass
-from typing import Any, Protocol
+from multiprocessing.context import BaseContext
+from typing import Any
 
-from dataloader.datasets import is_stream
-from dataloader.distributed import cpus_per_rank
-from dataloader.samplers import check_count
-from dataloader.seeding.generators import require_handle
-from dataloader.streams import ManagedStream
-
-
-class Options(Protocol):
-    """A loader, as far as the rest of the package knows it."""
-
-    dataset: Any
-    batch_size: int | None
-    shuffle: bool | None
-    sampler: Any
-    batch_sampler: Any
-    num_workers: int
-    collate_fn: Any
-    pin_memory: bool
-    drop_last: bool
-    timeout: float
-    worker_init_fn: Any
-    multiprocessing_context: Any
-    generator: Any
-    prefetch_factor: int | None
-    persistent_workers: bool
-    pin_memory_device: str
-    in_order: bool
-
-    def __len__(self) -> int: ...
+from dataloader.data.datasets import is_stream
+from dataloader.data.ranks import cpus_per_rank
+from dataloader.data.samplers import check_count
+from dataloader.seeding.generators import require_rng
+from dataloader.worker.managed import ManagedStream
 
 
 @dataclass(frozen=True)
@@ -43,51 +20,42 @@ class Extras:
     seed: int | None
     reseed: bool
     threads_per_worker: int
-    skip_errors: Any
+    skip_errors: object
     max_restarts: int
-    device: Any
+    device: object
     backend: Any
-
-
-def is_batched(loader: Options) -> bool:
-    return loader.batch_size is not None or loader.batch_sampler is not None
-
-
-def index_sampler(loader: Options) -> Any:
-    """What gives each task's indices."""
-    return loader.batch_sampler if is_batched(loader) else loader.sampler
 
 
 class Chosen(int):
     """A number that the loader chose. It stays marked when a framework copies the options."""
 
 
-def resolve_workers(num_workers: Any) -> int:
+def resolve_workers(num_workers: int | str) -> int:
     if isinstance(num_workers, str) and num_workers == "auto":
         return Chosen(cpus_per_rank())
     check_count("num_workers", num_workers, 0)
-    return num_workers  # type: ignore[no-any-return]
+    return num_workers  # type: ignore[return-value]
 
 
-def resolve_context(context: Any) -> Any:
+def resolve_context(context: object) -> BaseContext | None:
     if isinstance(context, str):
         if context not in (methods := multiprocessing.get_all_start_methods()):
             raise ValueError(f"multiprocessing_context must be one of {methods}, not {context!r}")
         return multiprocessing.get_context(context)
-    if context is not None and not isinstance(context, multiprocessing.context.BaseContext):
+    if context is not None and not isinstance(context, BaseContext):
         raise TypeError(
             f"multiprocessing_context must be a start method or a context, not {context!r}"
         )
     return context
 
 
-def default_context() -> Any:
+def default_context() -> BaseContext:
     """multiprocessing's default, found without fixing it: the user may yet set another."""
     method = multiprocessing.get_start_method(allow_none=True)
     return multiprocessing.get_context(method or multiprocessing.get_all_start_methods()[0])
 
 
-def resolve_skip_errors(skip_errors: Any) -> tuple[type[BaseException], ...]:
+def resolve_skip_errors(skip_errors: object) -> tuple[type[BaseException], ...]:
     if skip_errors is None:
         return ()
     kinds = tuple(skip_errors) if isinstance(skip_errors, tuple | list | set) else (skip_errors,)
@@ -165,7 +133,7 @@ def _check_values(options: dict[str, Any]) -> None:
             f"pipes in a {type(dataset).__name__} would not be sharded: use pipe.concat()"
         )
     if options["generator"] is not None:
-        require_handle(options["generator"])
+        require_rng(options["generator"])
     resolve_skip_errors(options["skip_errors"])
     backend = options["backend"]
     if backend not in (None, "ray") and not hasattr(backend, "make_backend"):

@@ -1,13 +1,7 @@
 """What a loader has done so far, and where the time went."""
 
 import dataclasses
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-from dataloader.engine.messages import Probe, Result
-from shm.leases import Ledger
 
 
 @dataclass(frozen=True)
@@ -52,42 +46,3 @@ class Stats:
             f"shared memory {self.shared_bytes / 1e6:.1f} MB, restarts {self.restarts}, "
             f"skipped samples {self.skipped}"
         )
-
-
-class Counters:
-    def __init__(self) -> None:
-        self.epochs = self.batches = self.samples = self.restarts = self.skipped = 0
-        self.elapsed = self.waited = self.starting = 0.0
-        self.fetch = self.collate = self.transfer = 0.0
-        self.ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
-        self.listener: Callable[[Result, float, float], None] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Counters, ()
-
-    def add_batch(self, result: Result, asked: float, delivered: float) -> None:
-        self.batches += 1
-        self.samples += result.samples
-        self.fetch += result.fetch
-        self.collate += result.collate
-        self.transfer += result.transfer
-        if self.listener:
-            self.listener(result, asked, delivered)
-
-    def snapshot(self) -> Stats:
-        computed = {
-            "samples_per_second": self.samples / self.elapsed if self.elapsed else 0.0,
-            "shared_bytes": sum(ledger.leased_bytes() for ledger in list(self.ledgers)),
-            "starting": min(self.starting, self.waited),
-        }
-        values: dict[str, Any] = vars(self) | computed
-        return Stats(**{field.name: values[field.name] for field in dataclasses.fields(Stats)})
-
-
-class Observer(Protocol):
-    def watch(self, loader: Any, counters: Counters) -> Probe:
-        """Called at each `iter()` of each loader."""
-
-
-observers: list[Observer] = []
-"""Holds the profiler while one runs."""

@@ -13,7 +13,6 @@ from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shm import system
 from shm.segment import Bytes, Segment, Span
@@ -177,7 +176,7 @@ def use(arena: Arena | None) -> None:
 os.register_at_fork(after_in_child=lambda: use(None))
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     """Like `np.empty`, but a large array is 64-byte aligned, and in the arena if there is one."""
     size = math.prod(shape) * dtype.itemsize
     if size < LARGE or dtype.hasobject:

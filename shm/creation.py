@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from shm.segment import Footprint
 from shm.storage import Storage
@@ -52,14 +52,14 @@ def arange(*bounds: float, dtype: DTypeLike | None = None) -> Tensor:
     return tensor(np.arange(*bounds, dtype=dtype))  # type: ignore[call-overload, misc, unused-ignore]
 
 
-def from_numpy(array: NDArray[Any]) -> Tensor:
+def from_numpy(array: np.ndarray) -> Tensor:
     """A tensor on the memory of `array`. It keeps `array` alive and cannot be shared."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy takes an ndarray, not {type(array).__name__}: use shm.tensor")
     return _borrow(array, array.flags.writeable)
 
 
-def _borrow(array: NDArray[Any], writable: bool) -> Tensor:
+def _borrow(array: np.ndarray, writable: bool) -> Tensor:
     check_dtype(array.dtype)
     footprint = Footprint(array)
     memory = footprint.bytes()

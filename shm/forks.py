@@ -5,15 +5,21 @@ forks g to h - 1, so it is free for other uses at once if g == h, and otherwise 
 """
 
 import contextlib
+import functools
+import itertools
 import os
 import select
 import threading
 import weakref
-from typing import Protocol
+from collections.abc import Iterator
+from typing import Generic, Protocol, TypeVar
 
 from shm.segment import finalize
 
+T = TypeVar("T")
+
 generation = 0
+_keys = itertools.count()
 
 
 class Lock:
@@ -32,6 +38,24 @@ class Lock:
     def __exit__(self, *exception: object) -> None:
         with contextlib.suppress(RuntimeError):  # it was renewed inside the block
             self._lock.release()
+
+
+class WeakList(Generic[T]):
+    """Unlike `weakref.WeakSet`, it runs no Python code when a member dies."""
+
+    def __init__(self) -> None:
+        self._references: dict[int, weakref.ref[T]] = {}
+
+    def add(self, member: T) -> None:
+        key = next(_keys)
+        self._references[key] = weakref.ref(member, functools.partial(self._references.pop, key))
+
+    def __iter__(self) -> Iterator[T]:
+        members = [reference() for reference in self._references.copy().values()]
+        return iter([member for member in members if member is not None])
+
+    def clear(self) -> None:
+        self._references.clear()
 
 
 class Witness:
@@ -53,7 +77,7 @@ class Witness:
         return self._ended
 
 
-_witnesses: weakref.WeakSet[Witness] = weakref.WeakSet()
+_witnesses: WeakList[Witness] = WeakList()
 _polling = Lock()
 
 
@@ -70,7 +94,7 @@ class Observer(Protocol):
     def forked(self, witness: Witness) -> None: ...
 
 
-observers: weakref.WeakSet[Observer] = weakref.WeakSet()
+observers: WeakList[Observer] = WeakList()
 _forking = threading.local()
 
 

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-from numpy.typing import NDArray
 
 from shm import system
 from shm.pages import Region, shared_regions
@@ -79,12 +78,12 @@ class Parcel:
         self._exports_moved |= storage.share_for_workers()
         return storage.reduce_as_is()
 
-    def reduce_array(self, array: NDArray[Any]) -> Reduced | None:
+    def reduce_array(self, array: np.ndarray) -> Reduced | None:
         if array.dtype.hasobject or not array.size:
             return None
         return self._reduce_alias(array) or _reduce_memmap(array) or self._reduce_large(array)
 
-    def _reduce_alias(self, array: NDArray[Any]) -> Reduced | None:
+    def _reduce_alias(self, array: np.ndarray) -> Reduced | None:
         if array.flags.owndata:
             return None
         address = address_of(array)
@@ -95,7 +94,7 @@ class Parcel:
             return None
         return _alias, (region, array.shape, array.dtype, offset, array.strides)
 
-    def _reduce_large(self, array: NDArray[Any]) -> Reduced | None:
+    def _reduce_large(self, array: np.ndarray) -> Reduced | None:
         if array.nbytes < _LARGE:
             return None
         footprint = Footprint(array)
@@ -199,11 +198,11 @@ def _names_on_import(main: types.ModuleType) -> set[str]:
     return assigned | {n.name for n in nodes if isinstance(n, ast.FunctionDef | ast.ClassDef)}
 
 
-def _alias(region: Region, shape: Any, dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
+def _alias(region: Region, shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, region.bytes(), offset, strides)
 
 
-def _reduce_memmap(array: NDArray[Any]) -> Reduced | None:
+def _reduce_memmap(array: np.ndarray) -> Reduced | None:
     root = root_of(array)
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)) or root.mode == "c":
         return None
@@ -220,12 +219,12 @@ class _FileRef(tuple[Any, ...]):
 
 
 @functools.cache
-def _open_map(path: str, mode: Any, offset: int, size: int) -> NDArray[Any]:
+def _open_map(path: str, mode: Any, offset: int, size: int) -> np.ndarray:
     """Cached, so that many views of one file cost one descriptor."""
     return np.memmap(path, np.uint8, mode, offset, size)
 
 
-def _map_again(file: NDArray[Any], cls: type[NDArray[Any]], layout: tuple[Any, ...]) -> Any:
+def _map_again(file: np.ndarray, cls: type[np.ndarray], layout: tuple[Any, ...]) -> Any:
     shape, dtype, offset, strides = layout
     array = np.ndarray.__new__(cls, shape, dtype, file, offset, strides)
     if cls is np.memmap:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-from numpy.typing import NDArray
 
 from shm.arena import LARGE, Arena, Block, Place
 from shm.segment import Bytes, address_of, root_of
@@ -129,7 +128,7 @@ class Packer:
         pickler.class_numbers = self._class_numbers
         return pickler  # type: ignore[no-any-return]
 
-    def _reduce_array(self, array: NDArray[Any]) -> Reduced:
+    def _reduce_array(self, array: np.ndarray) -> Reduced:
         dtype, flags = array.dtype, array.flags
         if not array.nbytes:
             return np.empty, (array.shape, dtype)

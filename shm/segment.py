@@ -1,9 +1,11 @@
 """One shared-memory object, and the address ranges that show it."""
 
 import errno
+import functools
+import itertools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from typing import Any, Self
 
@@ -15,19 +17,30 @@ from shm import system
 Bytes = NDArray[np.uint8]
 
 
-def finalize(owner: object, free: Callable[..., object], *args: object) -> Any:
-    """Call `free(*args)` when `owner` dies, but not at exit, where later hooks may need it."""
-    finalizer = weakref.finalize(owner, free, *args)
-    finalizer.atexit = False
-    return finalizer
+_watching: dict[object, object] = {}
 
 
-def address_of(array: NDArray[Any]) -> int:
+def run_when_dropped(owner: object, work: Iterator[object]) -> Callable[[], object]:
+    """Take one step of `work` when `owner` dies, or when the result is called, but only once.
+
+    Unlike `weakref.finalize` it runs no Python code, in which an interrupt would be swallowed.
+    """
+    key = object()
+    once = zip(map(_watching.pop, [key]), work, strict=False)
+    _watching[key] = weakref.ref(owner, functools.partial(next, once))
+    return functools.partial(next, once, None)
+
+
+def finalize(owner: object, free: Callable[..., object], *args: object) -> Callable[[], object]:
+    return run_when_dropped(owner, itertools.starmap(free, [args]))
+
+
+def address_of(array: np.ndarray) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
 
 
-def root_of(array: NDArray[Any]) -> NDArray[Any]:
+def root_of(array: np.ndarray) -> np.ndarray:
     """The outermost array that `array` is a view of. Its `base` owns the memory."""
     while isinstance(array.base, np.ndarray):
         array = array.base
@@ -56,7 +69,7 @@ class Span:
 class Footprint(Span):
     """The bytes from the lowest element of an array to its highest. It keeps the array alive."""
 
-    def __init__(self, array: NDArray[Any]) -> None:
+    def __init__(self, array: np.ndarray) -> None:
         self.array = array
         axes = zip(array.shape, array.strides, strict=True) if array.size else ()
         reaches = [(length - 1) * stride for length, stride in axes]
@@ -74,20 +87,18 @@ class Mapping(Span):
     ) -> None:
         self.size = size
         self.address = system.map_pages(size, fd, offset, shared=shared, writable=writable)
-        self._unmap = finalize(self, system.unmap_pages, self.address, size)
+        self._range = [self.address, size]
+        run_when_dropped(self, itertools.starmap(system.unmap_pages, [self._range]))
 
     def shrink(self, size: int) -> None:
         """Give up the addresses beyond `size`."""
-        self._unmap.detach()
         # First, so that a child forked by another thread never claims addresses that are gone.
-        surplus, self.size = self.size - size, size
+        surplus, self.size, self._range[1] = self.size - size, size, size
         system.unmap_pages(self.address + size, surplus)
-        self._unmap = finalize(self, system.unmap_pages, self.address, size)
 
     def move_over(self, other: "Mapping") -> None:
         """Hand these pages over to `other`, in place of its first ones, and make them writable."""
-        self._unmap.detach()
-        size, self.size = self.size, 0
+        size, self.size, self._range[1] = self.size, 0, 0
         system.move_pages(self.address, size, other.address)
 
 

@@ -7,7 +7,6 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shm import forks
 from shm.leases import Lease
@@ -184,7 +183,7 @@ class Storage:
         map_copy_on_write(region for region in shared_regions() if region.mover is not None)
 
 
-def _load(memory: NDArray[Any]) -> Storage:
+def _load(memory: np.ndarray) -> Storage:
     return Storage.wrap(memory if memory.flags.writeable else memory.copy(), borrowed=False)
 
 

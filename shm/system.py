@@ -9,7 +9,7 @@ import mmap
 import os
 import signal
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,8 +72,10 @@ def _mapped(result: int, size: int) -> int:
     return result
 
 
-def unmap_pages(address: int, size: int) -> None:
-    _libc.munmap(address, size)
+# The C functions as they are, so that they can run when an object dies.
+unmap_pages: Callable[[int, int], object] = _libc.munmap
+advise: Callable[[int, int, int], object] = _libc.madvise
+FREE_SHARED_PAGES = mmap.MADV_REMOVE
 
 
 def populate_pages(address: int, size: int) -> None:
@@ -87,7 +89,7 @@ def discard_private_pages(address: int, size: int) -> None:
 
 def discard_shared_pages(address: int, size: int) -> None:
     """Free the pages behind a shared mapping, for every process that maps them."""
-    _libc.madvise(address, size, mmap.MADV_REMOVE)
+    advise(address, size, FREE_SHARED_PAGES)
 
 
 class _Mapped(NamedTuple):

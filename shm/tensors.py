@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from shm.segment import Bytes, address_of, root_of
 from shm.storage import Storage
@@ -30,7 +30,7 @@ class Tensor(NDArrayOperatorsMixin):
 
     __slots__ = ("__weakref__", "_array", "_memory", "_storage")
 
-    def __init__(self, storage: Storage, array: NDArray[Any]) -> None:
+    def __init__(self, storage: Storage, array: np.ndarray) -> None:
         if type(storage) is not Storage:
             raise TypeError("make tensors with shm.tensor(data), not with shm.Tensor(data)")
         self._storage = storage
@@ -38,7 +38,7 @@ class Tensor(NDArrayOperatorsMixin):
         self._array = array
 
     @classmethod
-    def adopt(cls, array: NDArray[Any]) -> Self:
+    def adopt(cls, array: np.ndarray) -> Self:
         """A tensor that takes over `array`, which nothing else may use afterwards."""
         check_dtype(array.dtype)
         if not (array.flags.c_contiguous and array.flags.writeable):
@@ -57,7 +57,7 @@ class Tensor(NDArrayOperatorsMixin):
         """A view of `storage`, with NumPy's units: `offset` and `strides` count bytes."""
         return cls(storage, _view(storage.memory, shape, dtype, offset, strides))
 
-    def peek(self) -> NDArray[Any]:
+    def peek(self) -> np.ndarray:
         """The values, to use at once. Unlike `numpy()`, the result does not follow a move."""
         if (memory := self._storage.memory) is not self._memory:
             array = self._array
@@ -68,7 +68,7 @@ class Tensor(NDArrayOperatorsMixin):
     def _offset(self) -> int:
         return address_of(self._array) - address_of(self._memory) if self._array.size else 0
 
-    def _derive(self, result: NDArray[Any]) -> "Tensor":
+    def _derive(self, result: np.ndarray) -> "Tensor":
         """Wrap what NumPy made of `peek()`: a view of the same storage, or a new array."""
         base = result.base
         if base is not None and (
@@ -152,7 +152,7 @@ class Tensor(NDArrayOperatorsMixin):
         self._storage, self._memory, self._array = storage, storage.memory, array
         return self
 
-    def numpy(self) -> NDArray[Any]:
+    def numpy(self) -> np.ndarray:
         """A NumPy alias, which follows the tensor into shared memory and keeps the memory alive."""
         self._storage.export()
         return self.peek().view()
@@ -236,7 +236,7 @@ class Tensor(NDArrayOperatorsMixin):
         values = np.array2string(self.peek(), separator=", ", prefix="shm.tensor(")
         return f"shm.tensor({values}, dtype={self.dtype}{', shared=True' * self.is_shared()})"
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if not copy and (dtype is None or dtype == self.dtype):
             return self.numpy()
         if copy is False:
@@ -264,7 +264,7 @@ class Tensor(NDArrayOperatorsMixin):
     def __array_function__(self, func: Any, types: Any, args: Any, options: Any) -> Any:
         inputs: list[Tensor] = []
 
-        def lend(tensor: Tensor) -> NDArray[Any]:
+        def lend(tensor: Tensor) -> np.ndarray:
             inputs.append(tensor)
             return tensor.peek() if all(issubclass(t, _KNOWN) for t in types) else tensor.numpy()
 
@@ -295,13 +295,13 @@ def _view(
     dtype: DTypeLike,
     offset: int,
     strides: Sequence[int] | None,
-) -> NDArray[Any]:
+) -> np.ndarray:
     if not memory.size and 0 not in shape:  # NumPy checks no strides against an empty buffer
         raise ValueError("the storage is empty")
     return np.ndarray(shape, dtype, memory, offset, strides)
 
 
-def _load(array: NDArray[Any]) -> Tensor:
+def _load(array: np.ndarray) -> Tensor:
     return Tensor.adopt(array)
 
 
@@ -323,7 +323,7 @@ def _wrap(result: Any) -> Any:
     return Tensor.adopt(result) if type(result) is np.ndarray and result.dtype != object else result
 
 
-def _unwrap(value: Any, to_array: Callable[[Tensor], NDArray[Any]]) -> Any:
+def _unwrap(value: Any, to_array: Callable[[Tensor], np.ndarray]) -> Any:
     if isinstance(value, Tensor):
         return to_array(value)
     if isinstance(value, tuple):

@@ -1,6 +1,7 @@
 """The public names, the layers, the manual's code and the flakiness report."""
 
 import ast
+import collections
 import graphlib
 import importlib
 import inspect
@@ -54,7 +55,45 @@ def imports_by_module():
     return graph
 
 
-def test_layers_import_only_downwards():
+LAYERS = [  # from the bottom
+    "shm",
+    "bridge errors stats",
+    "inspection",
+    "seeding",
+    "collate",
+    "data",
+    "resume",
+    "worker",
+    "executors",
+    "engine",
+    "options loader",
+    "torch ray bottleneck pipes",
+    "__init__",
+]
+
+
+def layer_of(module):
+    top, _, rest = module.partition(".")
+    folder = top if top == "shm" else rest.partition(".")[0]
+    return next(n for n, folders in enumerate(LAYERS) if folder in folders.split())
+
+
+def test_folders_import_only_downwards():
+    graph = imports_by_module()
+    for module, imported in graph.items():
+        for name in imported:
+            if name in graph or f"{name}.__init__" in graph.keys() - {"dataloader.__init__"}:
+                assert layer_of(name) <= layer_of(module), (module, name)
+
+
+def test_no_class_name_means_two_things():
+    paths = [*(ROOT / "shm").rglob("*.py"), *(ROOT / "dataloader").rglob("*.py")]
+    text = "".join(path.read_text() for path in paths if "torch" not in path.parts[-2:])
+    names = collections.Counter(re.findall(r"^class ([A-Z]\w+)", text, re.M))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_extras_stay_in_their_folders_and_nothing_is_imported_in_a_cycle():
     graph = imports_by_module()
     homes = {"torch": "dataloader.torch.", "ray": "dataloader.ray.", "dataloader": "dataloader."}
     for module, imported in graph.items():

@@ -11,12 +11,12 @@ import traceback
 from pathlib import Path
 from time import perf_counter
 
-from dataloader import stats
 from dataloader.bottleneck import probe
 from dataloader.bottleneck.analysis import analyse
 from dataloader.bottleneck.recorder import Recorder, Times
 from dataloader.bottleneck.report import render
 from dataloader.bottleneck.trace import timeline
+from dataloader.engine.counters import profilers
 
 
 def _output(text: str) -> Path:
@@ -93,7 +93,7 @@ def _finish(
 
 def main() -> None:
     args, recorder, profile, script = _parse(), Recorder(), probe.new_profile(), Times()
-    stats.observers.append(recorder)
+    profilers.append(recorder)
     # At exit, since training may go on in a thread.
     atexit.register(_finish, args, recorder, script, perf_counter(), os.getpid())
     probe.push(profile)

@@ -9,7 +9,7 @@ import dataloader
 import shm
 from dataloader.bottleneck.probe import Function
 from dataloader.bottleneck.recorder import LoaderRecord, Times
-from dataloader.distributed import cpus_per_rank
+from dataloader.data.ranks import cpus_per_rank
 from dataloader.stats import Stats
 
 _OUR_CODE = (

@@ -71,7 +71,7 @@ def drain(profile: cProfile.Profile) -> dict[Function, tuple[float, float]]:
     return times
 
 
-class Findings(NamedTuple):
+class WorkerReport(NamedTuple):
     functions: list[dict[Function, tuple[float, float]]]
     """For each thread."""
     slowest: list[tuple[float, str]]
@@ -103,10 +103,10 @@ class WorkerProbe:
         self._busy += busy
         self._blocked += max(busy - wanted_cpu, 0)
 
-    def report(self) -> Findings | None:
+    def report(self) -> WorkerReport | None:
         if (now := perf_counter()) < self._due:
             return None
-        findings = Findings(
+        findings = WorkerReport(
             list(map(drain, self._profiles.values())),
             self._slowest.copy(),
             self._busy,

@@ -7,11 +7,11 @@ import traceback
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from dataloader.bottleneck.probe import SLOWEST, Findings, Function, WorkerProbe
-from dataloader.datasets import is_stream
-from dataloader.engine.messages import Result
+from dataloader.bottleneck.probe import SLOWEST, Function, WorkerProbe, WorkerReport
+from dataloader.data.datasets import is_stream
+from dataloader.engine.counters import Counters
 from dataloader.options import default_context
-from dataloader.stats import Counters
+from dataloader.worker.messages import Result
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -19,7 +19,7 @@ TIMELINE_LIMIT = 100_000
 """Batches of each loader that a trace shows."""
 
 
-class Span(NamedTuple):
+class BatchTimes(NamedTuple):
     """The story of one batch."""
 
     number: int
@@ -59,14 +59,14 @@ class LoaderRecord:
         self.slowest: list[tuple[float, str]] = []
         self.busy_by_worker: defaultdict[int, float] = defaultdict(float)
         self.busy = self.blocked = 0.0
-        self.timeline: list[Span] = []
+        self.timeline: list[BatchTimes] = []
 
     def add(self, r: Result, asked: float, delivered: float) -> None:
         self.busy_by_worker[r.worker] += r.fetch + r.collate + r.transfer
         if len(self.timeline) < TIMELINE_LIMIT:
             span = r.number, r.worker, r.began, r.fetch, r.collate, asked, delivered
-            self.timeline.append(Span(*span))
-        if r.notes and isinstance(findings := r.notes.profile, Findings):
+            self.timeline.append(BatchTimes(*span))
+        if r.notes and isinstance(findings := r.notes.profile, WorkerReport):
             for functions in findings.functions:
                 self.times.add(functions)
             by_index = {

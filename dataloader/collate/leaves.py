@@ -2,12 +2,11 @@
 
 import numbers
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dataloader.bridge import torch_support
+from dataloader.bridge import TorchSlot
 from dataloader.collate.promotion import common_dtype, same_dtype, to_array
 from dataloader.collate.walker import (
     TYPE_ADVICE,
@@ -26,7 +25,20 @@ _ROW_BY_ROW = 2048  # bytes a sample; below, `np.array` and a later copy to a bl
 T = TypeVar("T")
 
 
-def stack_arrays(column: Column) -> NDArray[Any]:
+class TorchCollate(Protocol):
+    TENSOR: type
+    COLLATOR: Collator
+
+    def is_default_collate(self, function: object) -> bool: ...
+    def split_tensor(self, leaf: object) -> tuple[np.ndarray, Wrap] | None: ...
+    def stack_without_rounding(self, column: Column) -> object: ...
+    def from_numpy(self, array: np.ndarray) -> object: ...
+
+
+torch_collate: TorchSlot[TorchCollate] = TorchSlot()
+
+
+def stack_arrays(column: Column) -> np.ndarray:
     """`np.stack`, straight into shared memory when that pays."""
     first = column[0]
     try:
@@ -49,7 +61,7 @@ def stack_arrays(column: Column) -> NDArray[Any]:
         raise
 
 
-def _stack_numbers(column: Column) -> NDArray[Any]:
+def _stack_numbers(column: Column) -> np.ndarray:
     try:
         stacked = to_array(list(column))
     except ValueError:
@@ -76,11 +88,11 @@ def _stack_masked(column: Column) -> Any:
     return np.ma.stack(column)
 
 
-def _stack_foreign(column: Column) -> NDArray[Any]:
+def _stack_foreign(column: Column) -> np.ndarray:
     return stack_arrays([np.asarray(array) for array in column])
 
 
-def split_array(leaf: Any) -> NDArray[Any] | None:
+def split_array(leaf: Any) -> np.ndarray | None:
     """The values of a plain numeric array of NumPy or shm."""
     if type(leaf) is Tensor:
         leaf = leaf.peek()
@@ -114,7 +126,7 @@ class NumpyCollator(Collator):
             return _stack_masked if hasattr(kind, "mask") else stack_arrays
         if issubclass(kind, Tensor):
             return _stack_tensors
-        if (torch := torch_support()) and issubclass(kind, torch.TENSOR):
+        if (torch := torch_collate.get()) and issubclass(kind, torch.TENSOR):
             rule: Rule = torch.stack_without_rounding
             return rule
         return _stack_foreign if hasattr(kind, "__array__") and hasattr(kind, "dtype") else None
@@ -122,13 +134,13 @@ class NumpyCollator(Collator):
     def convert_leaf(self, leaf: Any) -> Any:
         return leaf
 
-    def split(self, leaf: Any) -> tuple[NDArray[Any], Wrap] | None:
+    def split(self, leaf: Any) -> tuple[np.ndarray, Wrap] | None:
         if (array := split_array(leaf)) is not None:
             kinds = type(leaf), np.ndarray, array.dtype.type
             if user_rules and any(map(_user_rule, kinds)):
                 return None
             return array, Tensor.adopt if type(leaf) is Tensor else np.asarray
-        torch = torch_support()
+        torch = torch_collate.get()
         return torch.split_tensor(leaf) if torch and not _user_rule(type(leaf)) else None
 
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataloader.bridge import torch_support
-from dataloader.collate.leaves import NumpyCollator
+from dataloader.collate.leaves import NumpyCollator, torch_collate
 from dataloader.collate.promotion import common_dtype, holds, to_array
 from dataloader.collate.walker import Column, Rule, check_alike
 from shm import arena
@@ -81,9 +80,9 @@ class _PaddingCollator(NumpyCollator):
         for row, array in zip(values, arrays, strict=True):
             row[tuple(map(slice, array.shape))] = array
         padded, lengths = wrap(values), shapes[:, 0].copy()
-        torch = torch_support()
+        torch = torch_collate.get()
         if torch and isinstance(padded, torch.TENSOR):
-            lengths = torch.from_numpy(lengths)
+            return Padded(padded, torch.from_numpy(lengths))
         return Padded(padded, lengths)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dataloader.errors import RoundingError
 
@@ -25,7 +24,7 @@ def same_dtype(values: Sequence[Any]) -> bool:
         return False
 
 
-def to_array(values: Any, sample: int | None = None) -> NDArray[Any]:
+def to_array(values: Any, sample: int | None = None) -> np.ndarray:
     """`np.asarray`. An error blames `sample`, or else takes each of `values` for a sample."""
     if hasattr(values, "dtype"):
         return np.asarray(values)
@@ -38,7 +37,7 @@ def to_array(values: Any, sample: int | None = None) -> NDArray[Any]:
     return array if dtype == array.dtype else np.array(values, dtype)
 
 
-def common_dtype(arrays: Sequence[NDArray[Any]]) -> DType:
+def common_dtype(arrays: Sequence[np.ndarray]) -> DType:
     """The dtype to join `arrays` in. It holds all their integers, so any cast to it is safe."""
     dtypes = {array.dtype for array in arrays}
     promoted = np.result_type(*dtypes)
@@ -72,7 +71,7 @@ def _may_round(promoted: DType) -> bool:
     return promoted.char in "dD"
 
 
-def _has_large(array: NDArray[Any]) -> bool:
+def _has_large(array: np.ndarray) -> bool:
     return bool((np.abs(array.real, dtype=np.float64) >= _EXACT).any())
 
 

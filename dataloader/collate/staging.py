@@ -8,16 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shm import Tensor, arena
 
-Stage = Callable[[Any], Any]
+Staging = Callable[[Any], Any]
 
 
 class Rules(Protocol):
     def leaf_rule(self, kind: type) -> object: ...
-    def split(self, leaf: Any) -> tuple[NDArray[Any], Callable[[NDArray[Any]], Any]] | None: ...
+    def split(self, leaf: Any) -> tuple[np.ndarray, Callable[[np.ndarray], Any]] | None: ...
 
 
 class Row:
@@ -28,12 +27,10 @@ class Row:
 
 
 class _Stack:
-    def __init__(
-        self, rules: Rules, model: Any, parts: tuple[NDArray[Any], Any], rows: int
-    ) -> None:
+    def __init__(self, rules: Rules, model: Any, parts: tuple[np.ndarray, Any], rows: int) -> None:
         array, self._wrap = parts
         # A sample may be of another library than its batch: the drop-in makes tensors of arrays.
-        self._restore: Callable[[NDArray[Any]], Any] = self._wrap
+        self._restore: Callable[[np.ndarray], Any] = self._wrap
         if isinstance(model, np.ndarray | Tensor):
             self._restore = Tensor.adopt if isinstance(model, Tensor) else np.asarray
         self._rules = rules
@@ -58,7 +55,7 @@ class _Stack:
         )
 
 
-def _plan(rules: Rules, sample: Any, rows: int) -> Stage | None:
+def _plan(rules: Rules, sample: Any, rows: int) -> Staging | None:
     """What stages samples that are shaped like `sample`, if it has large arrays."""
     kind = type(sample)
     if kind is not tuple and kind is not list and kind is not dict:
@@ -89,7 +86,7 @@ class Stager:
         self.samples: list[Any] = []
         self.useful = False
         self._rules, self._count = rules, count
-        self._stage: Stage | None = None
+        self._stage: Staging | None = None
 
     def append(self, sample: Any) -> None:
         if not self.samples:

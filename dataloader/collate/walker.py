@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 from dataloader.collate.staging import Row
 from dataloader.errors import CollateError, name_field
@@ -15,7 +15,7 @@ Column = Sequence[Any]
 """One field's values, a sample each."""
 
 Rule = Callable[[Column], Any]
-Wrap = Callable[[NDArray[Any]], Any]
+Wrap = Callable[[np.ndarray], Any]
 
 
 class NoRuleError(TypeError):
@@ -49,7 +49,7 @@ class Collator:
     def convert_leaf(self, leaf: Any) -> Any:
         raise NotImplementedError
 
-    def split(self, leaf: Any) -> tuple[NDArray[Any], Wrap] | None:
+    def split(self, leaf: Any) -> tuple[np.ndarray, Wrap] | None:
         """For an array that is simply stacked: its values, and what makes a batch of a stack.
 
         This lets rows be copied into a batch without a visit to each sample.

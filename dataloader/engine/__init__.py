@@ -1,1 +1,1 @@
-"""From tasks to batches: scheduling, workers and the executors that run them."""
+"""The parent's side: what lasts between epochs, the iterator, and the pool of workers."""

@@ -2,24 +2,28 @@
 
 import atexit
 import os
-import weakref
 from multiprocessing import util
 from typing import Protocol
 
-from dataloader.engine.messages import Executor
+from dataloader.executors.protocol import Executor
+from shm.forks import WeakList
 
 
 class Closable(Protocol):
     def close(self) -> None: ...
 
 
+class Locking(Protocol):
+    def renew_lock(self) -> None: ...
+
+
 class Registry:
     """Weak, so that it keeps nothing alive."""
 
     def __init__(self) -> None:
-        self.stages: weakref.WeakSet[Closable] = weakref.WeakSet()
-        self.passes: weakref.WeakSet[Closable] = weakref.WeakSet()
-        self.executors: weakref.WeakSet[Executor] = weakref.WeakSet()
+        self.deliveries: WeakList[Closable] = WeakList()
+        self.iterators: WeakList[Closable] = WeakList()
+        self.executors: WeakList[Executor] = WeakList()
         self.pid = os.getpid()
         self.exiting = False
         self._hooked = False
@@ -33,18 +37,25 @@ class Registry:
 
 
 registry = Registry()
+after_fork: WeakList[Locking] = WeakList()
 
 
 def shut_down() -> None:
     registry.exiting = True
-    for stage in list(registry.stages):  # threads that still use batches go first
-        stage.close()
+    for delivery in list(registry.deliveries):  # threads that still use batches go first
+        delivery.close()
     executors = list(registry.executors)
     for executor in executors:  # all at once, so that they share one deadline
         executor.dismiss()
-    for running in (*registry.passes, *executors):
+    for running in (*registry.iterators, *executors):
         running.close()
 
 
+def _start_afresh() -> None:
+    Registry.__init__(registry)
+    for owner in after_fork:  # another thread may have held its lock
+        owner.renew_lock()
+
+
 atexit.register(shut_down)
-os.register_at_fork(after_in_child=registry.__init__)  # type: ignore[misc]
+os.register_at_fork(after_in_child=_start_afresh)

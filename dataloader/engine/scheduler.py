@@ -4,8 +4,9 @@ import itertools
 from array import array
 from collections.abc import Iterable, Iterator
 
-from dataloader.engine.messages import Result, Status, Task
+from dataloader.errors import raise_if_interrupt
 from dataloader.inspection.digest import digest
+from dataloader.worker.messages import Result, Status, Task
 
 BUDGET = 128 << 20
 """How many bytes of batches the loader reads ahead when it is free to choose."""
@@ -119,6 +120,7 @@ class Scheduler:
         except StopIteration:
             pass
         except Exception as error:  # the sampler's: it comes after the batches before it
+            raise_if_interrupt(error)
             self._undelivered[-1] = Task(-1, 0, None)
             self._ready[-1] = Result(-1, Status.FATAL, error)
         self._tasks = None
@@ -167,10 +169,6 @@ class Scheduler:
     def awaited(self) -> int:
         """The worker that has the oldest unanswered task."""
         return min((next(iter(queue)), w) for w, queue in enumerate(self.queues) if queue)[1]
-
-    def clear(self) -> None:
-        """Let go of the batches that were read ahead."""
-        self._ready.clear()
 
     def take_back(self, worker: int) -> None:
         """Count a worker's undelivered results as unanswered again."""

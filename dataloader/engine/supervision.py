@@ -2,12 +2,13 @@
 
 from collections import Counter
 
-from dataloader.engine.messages import Death, Job, Task, Whereabouts
 from dataloader.errors import WorkerError
-from dataloader.streams import ManagedStream
+from dataloader.executors.protocol import Activity, Death
+from dataloader.worker.managed import ManagedStream
+from dataloader.worker.messages import Job, Task
 
 
-def describe_activity(job: Job, seen: Whereabouts, tasks: dict[int, Task]) -> str:
+def describe_activity(job: Job, seen: Activity, tasks: dict[int, Task]) -> str:
     if not seen.started:
         return "starting"
     if seen.task is None:
@@ -22,12 +23,12 @@ def describe_activity(job: Job, seen: Whereabouts, tasks: dict[int, Task]) -> st
     return f"reading sample {indices[seen.offset]!r}{among}"
 
 
-def describe_stall(job: Job, worker: int, seen: Whereabouts, tasks: dict[int, Task]) -> str:
+def describe_stall(job: Job, worker: int, seen: Activity, tasks: dict[int, Task]) -> str:
     stack = f" Its stack:\n{seen.stack}" if seen.stack else ""
     return f"worker {worker} is {describe_activity(job, seen, tasks)}.{stack}"
 
 
-class Coroner:
+class RestartPolicy:
     """Decides whether a dead worker is replaced."""
 
     def __init__(self, job: Job, max_restarts: int) -> None:

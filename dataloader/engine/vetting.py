@@ -4,22 +4,23 @@ Workers report what they see, and answer questions from throwaway processes. Thi
 side: it holds delivery back while a question is open, and starts again if a guess was wrong.
 """
 
+import itertools
 import logging
 from array import array
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from dataloader.engine.messages import Job, Notes, Result, Status, Task, Topic
-from dataloader.errors import CheckpointError, WorkerError, not_split_error
+from dataloader.engine.pool import WorkerPool
+from dataloader.errors import CheckpointError, DisagreementError, WorkerError, not_split_error
 from dataloader.inspection.trail import Mark
-from dataloader.progress import IndexProgress, Progress
+from dataloader.resume.position import Progress
 from dataloader.seeding import opening
 from dataloader.seeding.catalog import FEW
 from dataloader.seeding.first_use import check_orders
 from dataloader.seeding.verdicts import Use, Verdicts
-from dataloader.streams import ManagedStream
+from dataloader.worker.managed import ManagedStream
+from dataloader.worker.messages import Job, Notes, Result, Status, Topic
 
 logger = logging.getLogger("dataloader")
 
@@ -45,23 +46,42 @@ class Findings:
         return self.asks_worker or Use.SET_UP in self.verdicts.uses.values()
 
 
-class Workers(Protocol):
-    def ask(self, worker: int, topic: Topic) -> Any:
-        """The answer, or None if the worker is broken. It waits for it."""
+class Ask(NamedTuple):
+    worker: int
+    topic: Topic
 
-    def wait_for_more(self) -> None:
-        """Wait for a result, and read further ahead if all are in."""
 
-    def deal_again(self, *, new_workers: bool, first: Iterable[Task] = ()) -> None:
-        """Drop the results that were not delivered, and have them made under the new findings."""
+class ReadMore(NamedTuple):
+    """Wait for a result, and read further ahead if all are in."""
+
+
+class DealAgain(NamedTuple):
+    """Drop the results that were not delivered, and have them made under the new findings."""
+
+    new_workers: bool = False
+    replay: bool = False
+    """Whether the batches from before resuming have to be read again first."""
 
 
 class Vetting:
+    """It does no I/O: `next_step` says what has to be done."""
+
     def __init__(
-        self, job: Job, progress: Progress, findings: Findings, *, may_change: bool
+        self,
+        job: Job,
+        progress: Progress,
+        findings: Findings,
+        pool: WorkerPool,
+        *,
+        interrupted: bool,
     ) -> None:
-        """`may_change` says that the dataset has a `set_epoch`."""
         self._job, self._progress, self._findings = job, progress, findings
+        batches, may_change = progress.position.batches, pool.has_set_epoch
+        self._are_fresh = pool.updates is None and (job.num_workers > 0 or not findings.passes)
+        findings.passes += 1
+        if not (job.stream or batches or interrupted):
+            progress.fresh_workers = job.num_workers if self._are_fresh else None
+            progress.keeps_state = findings.keeps_state
         self._is_pipe = isinstance(job.dataset, ManagedStream)
         self._named = {held.path for held in job.catalog.named()} if job.reseed else set()
         if progress.reseeded is not None:  # it is resumed, and has to go on as it began
@@ -70,7 +90,7 @@ class Vetting:
             )
             findings.tried = self._named
         untried = self._named - (findings.tried or set())
-        is_decided = progress.released and job.stream and progress.batches > 0
+        is_decided = progress.released and job.stream and batches > 0
         self._needs_trial = not is_decided and (
             bool(untried) if self._is_pipe
             else not job.stream and job.seeded and bool(untried or (self._named and may_change))
@@ -82,8 +102,10 @@ class Vetting:
             and findings.tried is None
             and bool(job.reseed and job.catalog.to_reseed())
         )
-        resumes = isinstance(progress, IndexProgress) and progress.batches > 0
-        self._needs_replay = resumes and progress.keeps_state and not progress.finished
+        # An interrupt in the caller may have come in the middle of the dataset's very first read.
+        was_read = (batches > 0 and progress.keeps_state) or (interrupted and not job.num_workers)
+        self._needs_replay = was_read and not job.stream
+        self._answers: dict[Ask, Any] = {}
         self._lost: dict[int, str] = {}  # workers whose state is gone, and how
         self._misjudged: list[str] = []
         self._openings: dict[int, opening.Opening] = {}
@@ -113,27 +135,38 @@ class Vetting:
             uses = self.verdicts().uses.items()
             self._progress.reseeded = {name: use.name for name, use in uses if use != Use.SET_UP}
 
-    def settle(self, workers: Workers, earlier: Iterable[Task], *, are_fresh: bool) -> None:
-        """`earlier` are the tasks from before resuming. `are_fresh` says that nothing was read."""
+    def has_answer(self, ask: Ask) -> bool:
+        is_known = ask.topic == Topic.HISTORY and self._findings.depends_on_history is not None
+        return is_known or ask in self._answers
+
+    def take_answer(self, ask: Ask, answer: object) -> None:
+        """It is None from a worker that is broken, which its next batch will show."""
+        self._answers[ask] = answer
+        if ask.topic == Topic.HISTORY:
+            self._findings.depends_on_history = bool(answer)
+
+    def next_step(self) -> Ask | ReadMore | DealAgain | None:
+        """Call it while `holds_results`."""
+        step: Ask | ReadMore | DealAgain | None = None
+        if self.holds_tasks and not self.has_answer(ask := Ask(0, self.first_topic())):
+            return ask
         if self._needs_trial:
-            self._adopt(workers.ask(0, Topic.GENERATORS) or Verdicts())
-            self._needs_trial = False
-            workers.deal_again(new_workers=False)
-        if self._needs_replay:
-            replays = self._depends_on_history(workers, 0)
-            if replays:
-                self._check_replay(are_fresh)
-            self._needs_replay = False
-            workers.deal_again(new_workers=False, first=earlier if replays else ())
-        while self.needs_opening:
-            self._judge_opening(workers)
-        if self._misjudged:
-            self._start_over(workers)
-        for worker, how in list(self._lost.items()):
-            if self._depends_on_history(workers, worker):
-                raise WorkerError(f"{how}, but cannot go on from where that was: {_HISTORY}.")
-            del self._lost[worker]
+            self._adopt(self._answers[ask] or Verdicts())
+            self._needs_trial, step = False, DealAgain()
+        elif self._needs_replay:
+            if replay := bool(self._findings.depends_on_history):
+                self._check_replay()
+            self._needs_replay, step = False, DealAgain(replay=replay)
+        elif self.needs_opening:
+            step = self._judge_opening()
+        elif self._misjudged:
+            step = self._start_over()
+        elif not self.has_answer(ask := Ask(min(self._lost), Topic.HISTORY)):
+            return ask
+        elif (how := self._lost.pop(ask.worker)) and self._findings.depends_on_history:
+            raise WorkerError(f"{how}, but cannot go on from where that was: {_HISTORY}.")
         self._record()
+        return step
 
     def _adopt(self, verdicts: Verdicts) -> None:
         findings = self._findings
@@ -152,15 +185,13 @@ class Vetting:
         if names := sorted(new.difference(names)):
             logger.info("leaving %d held generators alone: %s", len(names), ", ".join(names[:FEW]))
 
-    def _depends_on_history(self, workers: Workers, worker: int) -> bool:
-        if self._findings.depends_on_history is None:
-            self._findings.depends_on_history = bool(workers.ask(worker, Topic.HISTORY))
-        return self._findings.depends_on_history
-
-    def _check_replay(self, are_fresh: bool) -> None:
+    def _check_replay(self) -> None:
         progress = self._progress
-        assert isinstance(progress, IndexProgress)
-        if not are_fresh or progress.fresh_workers != self._job.num_workers or progress.skipped:
+        if (
+            not self._are_fresh
+            or progress.fresh_workers != self._job.num_workers
+            or progress.skipped
+        ):
             raise CheckpointError(
                 f"cannot resume in mid-epoch: {_HISTORY}. The loader can read the epoch again up "
                 "to its place only on a new dataset with the same num_workers, and only if the "
@@ -168,13 +199,16 @@ class Vetting:
                 'state["position"] to None.'
             )
 
-    def _judge_opening(self, workers: Workers) -> None:
+    def _judge_opening(self) -> Ask | ReadMore | DealAgain | None:
         finding = opening.compare(list(self._openings.values()))
         if finding == opening.Finding.TOO_EARLY and not self._has_failed:
-            return workers.wait_for_more()
+            return ReadMore()
         repeats = finding == opening.Finding.EQUAL
         if finding == opening.Finding.PARTLY_EQUAL and self._openings[0].moving:
-            one, other = (workers.ask(worker, Topic.OPENING) for worker in range(2))
+            asks = [Ask(worker, Topic.OPENING) for worker in range(2)]
+            for ask in itertools.filterfalse(self.has_answer, asks):
+                return ask
+            one, other = (self._answers[ask] for ask in asks)
             repeats = one is not None and one.is_identical(other)
         self._adopt(opening.judge(self._openings[0], finding) if repeats else Verdicts())
         self.needs_opening = False
@@ -184,29 +218,28 @@ class Vetting:
                 "split, wrap it in dataloader.keep_state(), and split the stream by worker info.",
                 ", ".join(sorted(self._openings[0].moved)),
             )
-        if repeats:
-            workers.deal_again(new_workers=True)
+        return DealAgain(new_workers=True) if repeats else None
 
-    def _start_over(self, workers: Workers) -> None:
+    def _start_over(self) -> DealAgain:
         names, self._misjudged = self._misjudged, []
         if not self._job.num_workers:
-            raise RuntimeError(
+            raise DisagreementError(
                 f"{', '.join(names)} was re-seeded, and has then made something that the dataset "
                 "keeps, such as an order or a split. Wrap it in dataloader.keep_state()."
             )
-        if isinstance(self._progress, IndexProgress) and not self._progress.batches:
+        if not self._progress.position.batches:
             self._progress.orders.clear()
         elif self._findings.keeps_state:
             self._lost[0] = (
                 f"new workers came to leave {', '.join(names)} alone, as keep_state() would"
             )
-        workers.deal_again(new_workers=True)
+        return DealAgain(new_workers=True)
 
-    def lose(self, worker: int, how: str) -> bool:
-        """A replacement has read nothing. True if it is to be asked whether that matters."""
+    def lose(self, worker: int, how: str) -> Ask | None:
+        """A replacement has read nothing. It may have to be asked whether that matters."""
         if self._findings.keeps_state:
             self._lost[worker] = how
-        return self._findings.keeps_state and self._findings.depends_on_history is None
+        return Ask(worker, Topic.HISTORY) if self._findings.keeps_state else None
 
     def heed(self, result: Result) -> None:
         """Called for each result that has notes or has failed, as soon as it arrives."""
@@ -230,7 +263,7 @@ class Vetting:
     def _compare_pipes(self, notes: Notes) -> None:
         for place, mark in notes.shared.items():
             if (other := self._meet(place, mark)) and mark.agrees(other, strict=True) is False:
-                raise RuntimeError(
+                raise DisagreementError(
                     "the workers read different items before the pipe is split, so sharing them "
                     "out would lose some. Draw the numbers that decide from sample_rng(), or set "
                     "the source's splits_itself to True if each worker is to keep all it reads."

@@ -14,8 +14,8 @@ from typing import Any
 from zlib import crc32
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dataloader.errors import raise_if_interrupt
 from shm import Tensor
 from shm.segment import address_of, root_of
 
@@ -23,7 +23,7 @@ Digest = int | None
 StandIn = Callable[[object], object]
 """Gives a plain value to read in an object's place, or None to read the object itself."""
 
-array_readers: dict[type, Callable[[Any], NDArray[Any]]] = {Tensor: Tensor.peek}
+array_readers: dict[type, Callable[[Any], np.ndarray]] = {Tensor: Tensor.peek}
 """For the arrays of libraries whose pickles depend on where an array lies in memory."""
 
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
@@ -43,7 +43,8 @@ def digest(value: Any) -> Digest:
             return _PortableReader(fast=True).read(value)
         except (ValueError, RecursionError):  # it refers to itself
             return _PortableReader(fast=False).read(value)
-    except Exception:
+    except Exception as error:
+        raise_if_interrupt(error)
         return None
 
 
@@ -126,6 +127,6 @@ def _array_essence(values: Any) -> object:
     return _array_digest(array), getattr(values, "mask", None)
 
 
-def _array_digest(array: NDArray[Any]) -> int:
+def _array_digest(array: np.ndarray) -> int:
     layout = crc32(marshal.dumps((array.dtype.char, array.shape), 2))
     return crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, layout)

@@ -68,7 +68,6 @@ def names_in(code: types.CodeType) -> tuple[str, ...]:
 
 
 _PLAIN_CODE = (sys.stdlib_module_names | {"numpy", "torch", "shm", "dataloader"}) - {"test"}
-_BOOKKEEPERS = ("tempfile.", "sympy.", "datasets.", "webdataset.", "torch.utils.data.datapipes.")
 
 
 def is_plain_code(dotted_name: str) -> bool:
@@ -85,9 +84,12 @@ def is_plain_class(cls: type) -> bool:
     return is_plain_code(dotted_name) and scope.get(name) is cls
 
 
-def keeps_own_generators(dotted_name: str) -> bool:
-    """Whether generators here serve a library's bookkeeping or sharding, not augmentation."""
-    if not dotted_name.startswith(_BOOKKEEPERS):
-        return False
-    # Many projects have a module of their own by this name.
-    return not dotted_name.startswith("datasets.") or "datasets.iterable_dataset" in sys.modules
+def module_name(scope: dict[str, object]) -> str:
+    """With a dot after it. It is the same in a spawned process."""
+    name = dict.get(scope, "__name__")
+    return f"{name}.".replace("__mp_main__", "__main__") if type(name) is str else "?."
+
+
+def is_stock(obj: object, stock: type, *methods: str) -> bool:
+    """Whether `obj` has these methods of `stock`, so that no override of a user's is bypassed."""
+    return all(getattr(type(obj), name, None) is getattr(stock, name, None) for name in methods)

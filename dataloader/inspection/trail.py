@@ -20,6 +20,9 @@ _TICKS = 1, 1e3, 1e6, 1e9
 _LONGEST_SEQUENCE = 100_000  # of one that is no list, and so may have to fetch each item
 
 
+SavedMark = tuple[int, tuple[tuple[Any, ...], ...]]
+
+
 class Kind(enum.IntEnum):
     """The higher, the less likely it is that a field is noise."""
 
@@ -46,7 +49,7 @@ class Mark(NamedTuple):
         length, fields = saved
         return cls(length, tuple(Field(*field) for field in fields))
 
-    def save(self) -> tuple[int, tuple[tuple[Any, ...], ...]]:
+    def save(self) -> SavedMark:
         return self.length, tuple(map(tuple, self.fields))
 
     def is_identical(self, other: "Mark") -> bool:

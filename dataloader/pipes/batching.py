@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+from dataloader.data.samplers import batched, check_count
 from dataloader.errors import add_note
 from dataloader.pipes.run import Address, Pair, Pairs, Run
 from dataloader.pipes.step import Step, refill
-from dataloader.samplers import batched, check_count
 from dataloader.seeding.seeds import keyed_rng
 
 

@@ -4,9 +4,9 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+from dataloader.data.samplers import check_count
 from dataloader.pipes.run import Address, Pairs, Run, group
 from dataloader.pipes.step import Step
-from dataloader.samplers import check_count
 
 
 class Take(Step):

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from dataloader.errors import add_note
+from dataloader.errors import add_note, raise_if_interrupt
 from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run, group
 from dataloader.pipes.step import Step, check_found, refill
@@ -33,20 +33,21 @@ class _Calling(Step):
     ) -> Pairs:
         """(address, `fn(item)`) for each pair."""
         scope, enter, setting = run.scope(), current.set, run.setting
-        roller = run.roller(self.fn, must_repeat=run.must_repeat)
+        runner = run.runner(self.fn, must_repeat=run.must_repeat)
         free, cell = 0, scope.cell
         skip = setting.job.skip_errors if setting and may_skip else ()
         for address, item in pairs:
             cell[0] = (address,)
             enter(scope)
             try:
-                if free or roller is None:
+                if free or runner is None:
                     free -= 1
                     result = fn(item)
                 else:
-                    result = roller.call(address, fn, item)
-                    free = roller.take_free_calls()
+                    result = runner.call(address, fn, item)
+                    free = runner.take_free_calls()
             except skip as error:
+                raise_if_interrupt(error)
                 assert setting is not None
                 setting.notes().skipped.append(
                     f"an item of {self!r}: {type(error).__name__}: {error}"
@@ -105,14 +106,14 @@ class FlatMap(_Calling):
             state.hold(None)
 
     def _expander(self, run: Run) -> Callable[[Address, Any, int], Pairs]:
-        scope, enter, roller = run.scope(), current.set, run.roller(self.fn)
+        scope, enter, runner = run.scope(), current.set, run.runner(self.fn)
 
         def expand(address: Address, item: Any, start: int) -> Pairs:
             scope.cell[0] = (address,)
             enter(scope)
             try:
                 make = functools.partial(self.fn, item)
-                items = roller.iterate(address, make, of_item=True) if roller else make()
+                items = runner.iterate(address, make, of_item=True) if runner else make()
                 for number, inner in enumerate(itertools.islice(items, start, None), start):
                     yield (address, number), inner
                     enter(scope)

@@ -6,20 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dataloader.collate.promotion import common_dtype, holds, to_array
+from dataloader.data.samplers import check_count
 from dataloader.errors import RoundingError
 from dataloader.pipes.run import Address, Pairs, Run
 from dataloader.pipes.step import Step, refill
-from dataloader.samplers import check_count
 
 
 def _explain(error: RoundingError) -> ValueError:
     return ValueError(error.explain("cannot pack field 'tokens': a sequence"))
 
 
-def _join(pieces: list[NDArray[Any]]) -> NDArray[Any]:
+def _join(pieces: list[np.ndarray]) -> np.ndarray:
     with contextlib.suppress(TypeError):  # the dtypes differ
         return np.concatenate(pieces, casting="no")
     try:
@@ -51,7 +50,7 @@ class Pack(Step):
         state = refill(run.state(0), self.source, run.recalled_input())
         length, split, start = self.length, self.overflow == "split", state.counters[0]
         places: list[tuple[Address, int, int]] = []
-        pieces: list[NDArray[Any]] = []
+        pieces: list[np.ndarray] = []
         room = length
         for address, item in itertools.chain(
             list(state.buffer), self.source.open(run.recalled_input())
@@ -81,7 +80,7 @@ class Pack(Step):
         if pieces:
             yield tuple(places), self._row(pieces)
 
-    def _refusal(self, item: object, tokens: NDArray[Any]) -> ValueError:
+    def _refusal(self, item: object, tokens: np.ndarray) -> ValueError:
         if tokens.ndim != 1:
             found = f"an array of shape {tokens.shape}" if tokens.ndim else type(item).__name__
             return ValueError(
@@ -93,7 +92,7 @@ class Pack(Step):
             'Pass overflow="split" to let it go on in the next row, or make the rows longer.'
         )
 
-    def _row(self, pieces: list[NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    def _row(self, pieces: list[np.ndarray]) -> dict[str, np.ndarray]:
         counting, sizes = self._counting, [piece.size for piece in pieces]
         tokens = _join(pieces)
         ids = counting[1 : len(sizes) + 1].repeat(sizes)

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 import cloudpickle
 
-from dataloader.datasets import T_co
+from dataloader.data.datasets import T_co
 from dataloader.pipes import (
     batching,
     binding,
@@ -25,11 +25,13 @@ from dataloader.pipes import (
 )
 from dataloader.pipes.run import Run
 from dataloader.pipes.step import Step
+from dataloader.resume.position import StepState
 from dataloader.seeding import sample
 from dataloader.seeding.catalog import Held
 from dataloader.seeding.generators import draw_seed
 from dataloader.seeding.verdicts import Verdicts
-from dataloader.streams import Cursor, ManagedStream, Setting, shipping
+from dataloader.worker.managed import Cursor, ManagedStream, Setting
+from dataloader.worker.shipping import shipping
 
 U = TypeVar("U")
 
@@ -118,7 +120,9 @@ class IterDataPipe(Step, ManagedStream[T_co]):
         self._pipe_run = None  # later epochs are whole
         return rest
 
-    def open_in_loader(self, setting: Setting, state: Any, rest: bytes | None) -> Cursor:
+    def open_in_loader(
+        self, setting: Setting, state: dict[str, StepState], rest: bytes | None
+    ) -> Cursor:
         return binding.PipeCursor(self, setting, state, rest)
 
     def leaves(self) -> list[Any]:
@@ -195,7 +199,7 @@ class IterDataPipe(Step, ManagedStream[T_co]):
         return ShardingFilter(self, ranks)
 
 
-class IterableWrapper(source.Source, IterDataPipe[T_co]):
+class IterableWrapper(source.IterableSource, IterDataPipe[T_co]):
     """The start of a pipe: the items of any iterable, such as a list of files.
 
     A source that picks its own part by worker info is not split again. The loader checks that

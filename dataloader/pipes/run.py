@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dataloader.inspection.trail import Trail
-from dataloader.pipes.dice import Dice, Roller
+from dataloader.pipes.step_seeding import PipeGenerators, StepRunner
+from dataloader.resume.position import StepChange
 from dataloader.seeding import sample
 from dataloader.seeding.seeds import derive, keyed_rng
-from dataloader.streams import Setting
+from dataloader.worker.managed import Setting
 
 Address = Any
 Pair = tuple[Address, Any]
@@ -41,7 +42,7 @@ class State:
         self.buffer[:] = [] if pair is None else [pair]
         self.changed.add(0)
 
-    def report(self) -> tuple[Any, ...]:
+    def report(self) -> StepChange:
         buffer, length = self.buffer, len(self.buffer)
         slots = {slot: buffer[slot][0] for slot in self.changed if slot < length}
         self.changed.clear()
@@ -66,7 +67,7 @@ class Run:
     """Whether all workers run the step alike, and the items are dealt out later."""
     must_repeat: bool = False
     """Whether the step's items have to be the same if it makes them again."""
-    dice: Dice | None = None
+    generators: PipeGenerators | None = None
     resumed: bool = False
 
     @classmethod
@@ -83,10 +84,12 @@ class Run:
         """The input of a step that holds items across a checkpoint."""
         return replace(self.input(), must_repeat=True)
 
-    def roller(self, code: object, *, must_repeat: bool = True) -> Roller | None:
+    def runner(self, code: object, *, must_repeat: bool = True) -> StepRunner | None:
         """What runs the user's `code` in a loader."""
         key = derive(self.key, self.path, self.laps)
-        return self.dice.roller(code, key, must_repeat=must_repeat) if self.dice else None
+        return (
+            self.generators.runner(code, key, must_repeat=must_repeat) if self.generators else None
+        )
 
     def state(self, *counters: Any) -> State:
         """This step's state, with these counters if it is new."""

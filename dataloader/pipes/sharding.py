@@ -7,7 +7,7 @@ from typing import Any
 from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run
 from dataloader.pipes.step import Step
-from dataloader.streams import Setting
+from dataloader.worker.managed import Setting
 
 
 def place(setting: Setting, by_rank: bool) -> tuple[int, int]:

@@ -2,9 +2,9 @@
 
 from typing import Any, Self
 
+from dataloader.data.samplers import check_count
 from dataloader.pipes.run import Address, Pairs, Run
 from dataloader.pipes.step import Step, refill
-from dataloader.samplers import check_count
 
 
 class Shuffle(Step):

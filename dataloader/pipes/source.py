@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.engine.epoch_sync import call_set_epoch
+from dataloader.data.datasets import call_set_epoch
+from dataloader.data.samplers import pull_from
 from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run
 from dataloader.pipes.step import Step, check_found
-from dataloader.samplers import pull_from
 
 
 class _Uses:
@@ -19,7 +19,7 @@ class _Uses:
     announced = opened = gave_items = False
 
 
-class Source(Step):
+class IterableSource(Step):
     def __init__(self, iterable: Iterable[Any], *, splits_itself: bool | None = None) -> None:
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"a pipe starts from an iterable, not {type(iterable).__name__}")

@@ -1,12 +1,12 @@
 """Where a pipe is split among workers and ranks."""
 
-from dataloader import huggingface
+from dataloader.data import huggingface
+from dataloader.inspection.reach import Reach, walk_from
 from dataloader.pipes.limits import Take
 from dataloader.pipes.mapping import Map
 from dataloader.pipes.sharding import Shard, place
 from dataloader.pipes.step import Step
-from dataloader.seeding.search import Survey, survey
-from dataloader.streams import Setting, is_known_to_split, seems_to_split
+from dataloader.worker.managed import Setting, is_known_to_split, seems_to_split
 
 
 def self_splitting_parts(step: Step) -> list[Step]:
@@ -17,11 +17,11 @@ def self_splitting_parts(step: Step) -> list[Step]:
 def splits_itself(source: Step) -> bool:
     if source.splits_itself is not None:
         return source.splits_itself
-    return seems_to_split(survey_alone(source))
+    return seems_to_split(reach_of(source))
 
 
-def survey_alone(source: Step) -> Survey:
-    return survey({"source": source.rebuilt(lambda _: Step())}, shallow=True)
+def reach_of(source: Step) -> Reach:
+    return walk_from({"source": source.rebuilt(lambda _: Step())}, shallow=True)
 
 
 def is_split(step: Step) -> bool:
@@ -71,7 +71,7 @@ def _split_take(take: Take, setting: Setting) -> Step:
 def check_split_by_rank(pipe: Step) -> None:
     """No rank sees another's items, so only the user can tell that a source splits by rank."""
     for source in self_splitting_parts(pipe):
-        found = survey_alone(source)
+        found = reach_of(source)
         if source.splits_itself is None and huggingface.is_whole_on_each_rank(found):
             raise ValueError(
                 f"every rank would get the same items from {source!r}. Start the pipe from "

@@ -6,17 +6,17 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
-from dataloader import released
 from dataloader.errors import CheckpointError
+from dataloader.inspection.reach import walk_from
 from dataloader.inspection.trail import Mark, Trail
 from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run, State
-from dataloader.replay import require_same
+from dataloader.resume import checksums_v1
+from dataloader.resume.recording import pass_counters
+from dataloader.resume.replay import require_same
 from dataloader.seeding import sample
 from dataloader.seeding.catalog import held_in
-from dataloader.seeding.generators import generator_types
-from dataloader.seeding.search import survey
-from dataloader.seeding.tape import Swap, pass_counters
+from dataloader.seeding.generators import Borrowed, generator_types
 
 
 class Step:
@@ -122,23 +122,23 @@ class Step:
         """`again` is for an extra pass."""
         scope = run.scope()
         sample.current.set(scope)
-        if (roller := run.roller(self)) is None:
+        if (runner := run.runner(self)) is None:
             items = self.generate()
         elif self.inputs() or any(run.laps):
-            items = roller.iterate(0, self.generate)
+            items = runner.iterate(0, self.generate)
         else:
-            items = roller.iterate_source(self.generate, again=again)
+            items = runner.iterate_source(self.generate, again=again)
         for pair in enumerate(items):
             yield pair
             sample.current.set(scope)
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         """The items at `addresses`, with as little reading as can be."""
-        found = survey({"source": self}, shallow=True)
-        handles = [held.handle for held in held_in(found.generators, origin=False)]
-        others = [handle for handle in handles if not (run.dice and run.dice.tracks(handle))]
+        found = walk_from({"source": self}, shallow=True)
+        rngs = [held.rng for held in held_in(found)]
+        others = [rng for rng in rngs if not (run.generators and run.generators.tracks(rng))]
         # This extra pass must leave the source as it found it, for the pass that counts.
-        with Swap([*others, *pass_counters(found).values()], remember=False):
+        with Borrowed([*others, *pass_counters(found).values()], remember=False):
             self.reset()
             pairs = itertools.islice(self.numbered(run, again=True), max(addresses) + 1)
             return check_found({at: item for at, item in pairs if at in addresses}, addresses, self)
@@ -149,7 +149,7 @@ def _replay(pairs: Pairs, state: State, trail: Trail) -> None:
     count, saved = state.counters
     if state.trail:  # of a pipe that was pickled
         saved = list(state.trail.mark().save())
-    older = None if saved and type(saved[0]) is int else released.Trail(saved)
+    older = None if saved and type(saved[0]) is int else checksums_v1.TrailV1(saved)
     for _, item in itertools.islice(pairs, count):
         if older:
             older.add(item)

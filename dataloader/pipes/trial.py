@@ -13,11 +13,10 @@ from dataloader.inspection.throwaway import observe
 from dataloader.inspection.trail import Field, Kind, Trail, fields_of
 from dataloader.pipes.step import Step
 from dataloader.seeding import sample
-from dataloader.seeding.catalog import Held, held_in
-from dataloader.seeding.generators import global_handles
-from dataloader.seeding.search import survey
+from dataloader.seeding.catalog import Held, cores_of, held_by
+from dataloader.seeding.generators import global_rngs
 from dataloader.seeding.verdicts import Use, Verdicts
-from dataloader.streams import Setting
+from dataloader.worker.managed import Setting
 
 _ITEMS = 1024
 
@@ -35,9 +34,8 @@ class _Reading(NamedTuple):
 def judge_sources(sources: list[Step], setting: Setting, held: list[Held]) -> Verdicts:
     verdicts = Verdicts()
     for source in sources:
-        found = survey({"source": source}, shallow=True)
-        cores = {id(one.handle.core) for one in held_in(found.generators, origin=False)}
-        if own := [one for one in held if id(one.handle.core) in cores]:
+        cores = cores_of(held_by(source=source))
+        if own := [one for one in held if id(one.rng.core) in cores]:
             # Any other source may be a live one, from which a trial would take items for good.
             reads_again = setting.readers > 1 or source.survives_a_crash()
             noise = _noise_of(source, own) if reads_again and not source.is_one_shot() else set()
@@ -51,7 +49,7 @@ def _noise_of(source: Step, held: list[Held]) -> set[str]:
     def read_twice() -> Iterator[_Reading]:
         yield _read(source, held)
         for one in held:
-            one.handle.reseed(1, 1)
+            one.rng.reseed(1, 1)
         yield _read(source, held)
 
     readings, complete = observe(read_twice)
@@ -71,10 +69,10 @@ def _noise_of(source: Step, held: list[Held]) -> set[str]:
 
 
 def _read(source: Step, held: list[Held]) -> _Reading:
-    before = [one.handle.position() for one in held]
+    before = [one.rng.get_state() for one in held]
     sample.current.set(sample.Scope("trial", [0]))
-    for handle in global_handles().values():
-        handle.reseed(0, 0)
+    for rng in global_rngs().values():
+        rng.reseed(0, 0)
     source.reset()
     trail, rows = Trail(), []
     for item in itertools.islice(source.generate(), _ITEMS):
@@ -83,7 +81,5 @@ def _read(source: Step, held: list[Held]) -> _Reading:
     columns = list(itertools.zip_longest(*rows, fillvalue=0))
     ended = len(rows) < _ITEMS
     contents = [digest(sorted(c)) if ended and None not in c else None for c in columns]
-    moved = {
-        one.name for one, was in zip(held, before, strict=True) if one.handle.position() != was
-    }
+    moved = {one.name for one, was in zip(held, before, strict=True) if one.rng.get_state() != was}
     return _Reading(trail.mark().fields, contents, [len(set(c)) == len(c) for c in columns], moved)

@@ -13,11 +13,11 @@ from typing import Any
 
 import ray
 
-from dataloader.engine.messages import Executor, Job
+from dataloader.executors.protocol import Executor
+from dataloader.inspection.reach import Reach
 from dataloader.ray.executor import RayExecutor
 from dataloader.ray.placement import Placement
-from dataloader.seeding.search import Survey
-from shm.segment import finalize
+from dataloader.worker.messages import Job
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class _Connection:
         ray.init(address or "local", logging_level=logging.WARNING, **options)
         if threading.current_thread() is threading.main_thread() and handler is not None:
             signal.signal(signal.SIGTERM, handler)  # Ray has put its own there
-        finalize(self, _disconnect, os.getpid(), ray.get_runtime_context().get_worker_id())
+        driver = ray.get_runtime_context().get_worker_id()
+        weakref.finalize(self, _disconnect, os.getpid(), driver).atexit = False
 
 
 def _disconnect(pid: int, driver: str) -> None:
@@ -82,7 +83,7 @@ class _Backend:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Backend, (self._placement,)
 
-    def make_executor(self, job: Job, found: Survey) -> Executor:
+    def make_executor(self, job: Job, found: Reach) -> Executor:
         self._connections = list(_ours) if ray.is_initialized() else [_Connection()]
         _ours.update(self._connections)
         self._placement.check(job.num_workers)

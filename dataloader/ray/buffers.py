@@ -1,10 +1,9 @@
 """Writable copies of what Ray's object store holds read-only."""
 
-import weakref
 from collections import deque
 
 from shm import arena
-from shm.segment import Bytes, Footprint
+from shm.segment import Bytes, Footprint, finalize
 
 
 def writable(data: Bytes) -> Bytes:
@@ -28,5 +27,5 @@ class Recycler:
         else:
             memory = writable(data)
         lease = Footprint(memory)  # the base of every view
-        weakref.finalize(lease, self._free.append, memory).atexit = False
+        finalize(lease, self._free.append, memory)
         return lease.bytes()

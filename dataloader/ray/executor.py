@@ -1,6 +1,7 @@
 """The executor whose workers are Ray actors."""
 
 import contextlib
+import functools
 import os
 import pickle
 import time
@@ -12,14 +13,16 @@ import cloudpickle
 import numpy as np
 import ray
 
-from dataloader.engine import failures
-from dataloader.engine.messages import Death, Epoch, Job, Result, Task, Whereabouts
-from dataloader.engine.wire import Answer, Responder, blocks_of, open_answer, take_stock
+from dataloader.executors.interrupts import call_when_dropped
+from dataloader.executors.protocol import Activity, Death
 from dataloader.ray.buffers import Recycler, writable
 from dataloader.ray.placement import Placement
-from dataloader.streams import shipping
+from dataloader.worker.messages import Epoch, Job, Result, Task
+from dataloader.worker.shipping import ship, unpack
+from dataloader.worker.wire import Answer, Responder, blocks_of, open_answer
 from shm.arena import Place
-from shm.segment import Bytes, finalize
+from shm.leases import Ledger
+from shm.segment import Bytes
 
 _LOOK_EVERY = 0.02  # seconds, while no batch is needed: each look is a call to the raylet
 
@@ -31,7 +34,7 @@ class _Actor:
         # The object store is read-only and shared, but a transform may write to its arrays.
         copies = map(writable, buffers)
         self._responder = Responder(
-            lambda: take_stock(pickle.loads(data, buffers=copies)),
+            lambda: unpack(pickle.loads(data, buffers=copies)),
             number,
             [-1],  # type: ignore[arg-type, unused-ignore]
         )
@@ -50,13 +53,7 @@ class _Actor:
 
 def _ship(job: Job) -> tuple[bytes, list[Bytes]]:
     buffers: list[pickle.PickleBuffer] = []
-    token = shipping.set(True)
-    try:
-        data = cloudpickle.dumps(job, 5, buffer_callback=buffers.append)
-    except Exception as error:
-        raise failures.explain_pickling(error, job.roots(), cloudpickle.dumps) from error
-    finally:
-        shipping.reset(token)
+    data = ship(job, lambda obj: cloudpickle.dumps(obj, 5, buffer_callback=buffers.append))
     return data, [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
 
 
@@ -79,7 +76,9 @@ class RayExecutor:
         self._remotes: dict[int, _Remote] = {}
         self._lost: set[int] = set()
         self._recycler, self._looked = Recycler(spare=4), 0.0
-        finalize(self, _stop, self._remotes, os.getpid())
+        self.ledgers: list[Ledger] = []
+        self._ready: list[int] = []
+        call_when_dropped(self, functools.partial(_stop, self._remotes, os.getpid()))
 
     def begin(self, worker: int, epoch: Epoch) -> None:
         if epoch.updates:  # a replacement must get the dataset as it is now
@@ -90,22 +89,28 @@ class RayExecutor:
             actor = self._class.options(**options).remote()
             self._remotes[worker] = _Remote(actor, actor.__ray_ready__.remote())
             actor.load.remote(worker, self._shipment)
+        self._ready = []
+        self._remotes[worker].pending.clear()
         self._remotes[worker].actor.begin.remote(epoch)
 
     def submit(self, worker: int, tasks: list[Task]) -> None:
         remote = self._remotes[worker]
         remote.pending.extend((task.number, remote.actor.run.remote(task)) for task in tasks)
 
-    def collect(self, timeout: float) -> list[Result | Death]:
+    def wait(self, timeout: float) -> bool:
         # Only each worker's oldest, so that its results stay in order.
         oldest = {r.pending[0][1]: worker for worker, r in self._remotes.items() if r.pending}
-        if not oldest or (not timeout and time.monotonic() < self._looked + _LOOK_EVERY):
-            return []
-        self._looked = time.monotonic()
-        ready, _ = ray.wait(list(oldest), timeout=timeout)
-        if not ready and timeout:
+        ready, _ = ray.wait(list(oldest), timeout=timeout) if oldest else ([], [])
+        self._ready, self._looked = [oldest[reference] for reference in ready], time.monotonic()
+        return bool(ready)
+
+    def collect(self, *, stalled: bool = False) -> list[Result | Death]:
+        if not self._ready and time.monotonic() > self._looked + _LOOK_EVERY:
+            self.wait(0)
+        if stalled:
             self._check_placed()
-        return [self._fetch(oldest[reference]) for reference in ready]
+        ready, self._ready = self._ready, []
+        return [self._fetch(worker) for worker in ready]
 
     def _fetch(self, worker: int) -> Result | Death:
         remote = self._remotes[worker]
@@ -129,11 +134,12 @@ class RayExecutor:
                     f"Worker {worker} found no place in {timeout} seconds"
                 )
 
-    def locate(self, worker: int) -> Whereabouts:
+    def locate(self, worker: int) -> Activity:
         remote = self._remotes[worker]
-        return Whereabouts(remote.placed is None, remote.pending[0][0] if remote.pending else None)
+        return Activity(remote.placed is None, remote.pending[0][0] if remote.pending else None)
 
     def rest(self) -> None:
+        self._ready = []
         for remote in self._remotes.values():
             remote.pending.clear()
 

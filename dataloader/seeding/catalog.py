@@ -2,12 +2,13 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dataloader.seeding.generators import Handle, global_handles, handle_of, is_kept
-from dataloader.seeding.search import Sighting, Survey, scan_heap
+from dataloader.inspection.reach import Reach, Reached, walk_from
+from dataloader.seeding.generators import Rng, State, generator_types, global_rngs, is_kept, rng_of
+from dataloader.seeding.heap import keeps_own_generators, scan_heap
 
 FEW = 64
 """Up to this many generators are re-seeded before each batch; more, once per worker and epoch."""
@@ -15,7 +16,7 @@ FEW = 64
 
 @dataclass
 class Held:
-    handle: Handle
+    rng: Rng
     path: str
     """Empty for a stray: one that only the heap scan found."""
     origin: str
@@ -24,7 +25,7 @@ class Held:
     of_library: bool = False
     last_seen: str = ""
     """A hash of the state that the user last left it in."""
-    private: Any = None
+    private: State = None
     """The state that a loader without workers has run it on to, if the caller must not see it."""
 
     @property
@@ -33,39 +34,48 @@ class Held:
 
     def notice_change(self) -> bool:
         """If the user has changed its state, that counts as its first state from now on."""
-        before, self.last_seen = self.last_seen, self.handle.fingerprint()
+        before, self.last_seen = self.last_seen, self.rng.fingerprint()
         if self.last_seen != before:
             self.origin = self.last_seen
         return self.last_seen != before
 
 
-def held_in(sightings: list[Sighting], origin: bool = True) -> list[Held]:
+def held_in(reach: Reach, strays: Iterable[object] = ()) -> list[Held]:
     """One entry for each stream of numbers, under a path of its own, without the global ones."""
     found: dict[int, Held] = {}
     paths: Counter[str] = Counter()
-    for path, generator, of_library in sightings:
-        if (handle := handle_of(generator)) and handle.on_cpu and id(handle.core) not in found:
+    reached = [*reach.of_type(*generator_types()), *(Reached("", one, "") for one in strays)]
+    for path, generator, owner, _ in reached:
+        if (rng := rng_of(generator)) and rng.on_cpu and id(rng.core) not in found:
             paths[path] += 1
             unique = f"{path}#{paths[path]}" if path and paths[path] > 1 else path
-            first = handle.fingerprint() if origin else ""
-            found[id(handle.core)] = Held(handle, unique, first, is_kept(handle), of_library, first)
-    for handle in global_handles().values():
-        found.pop(id(handle.core), None)
+            found[id(rng.core)] = Held(rng, unique, "", is_kept(rng), keeps_own_generators(owner))
+    for rng in global_rngs().values():
+        found.pop(id(rng.core), None)
     return list(found.values())
+
+
+def held_by(**roots: object) -> list[Held]:
+    """Without looking into large containers."""
+    return held_in(walk_from(roots, shallow=True))
+
+
+def cores_of(generators: Iterable[Held]) -> set[int]:
+    return {id(held.rng.core) for held in generators}
 
 
 @contextlib.contextmanager
 def privately(generators: list[Held]) -> Iterator[None]:
-    callers = [held.handle.save() for held in generators]
+    callers = [held.rng.get_state() for held in generators]
     for held in generators:
         if held.private is not None:
-            held.handle.load(held.private)
+            held.rng.set_state(held.private)
     try:
         yield
     finally:
         for held, saved in zip(generators, callers, strict=True):
-            held.private = held.handle.save()
-            held.handle.load(saved)
+            held.private = held.rng.get_state()
+            held.rng.set_state(saved)
 
 
 class Catalog:
@@ -78,18 +88,18 @@ class Catalog:
         """By path, for checkpoints."""
         self._at_loading: dict[str, str] = {}
 
-    def update(self, found: Survey, *, scan: bool) -> None:
+    def update(self, found: Reach, *, scan: bool) -> None:
         """Take stock anew. The heap is scanned only once."""
         if scan and self._strays is None:
             self._strays = scan_heap()
-        known = {id(held.handle.core): held for held in self.held}
-        strays = [Sighting("", generator, False) for generator in self._strays or ()]
-        self.held = held_in(found.generators + strays)
+        known = {id(held.rng.core): held for held in self.held}
+        self.held = held_in(found, self._strays or ())
         for held in self.held:
+            held.notice_change()
             # A path can change on the way to another process, but then the state has not.
             name = held.path if held.path in self._saved_origins else held.origin
             held.kept |= name in self._saved_keeps
-            if before := known.get(id(held.handle.core)):
+            if before := known.get(id(held.rng.core)):
                 held.kept |= before.kept
                 if held.last_seen == before.last_seen:
                     held.origin, held.private = before.origin, before.private
@@ -105,7 +115,7 @@ class Catalog:
     def changes(self) -> dict[str, Any]:
         """For workers that live on: the states that the user has changed since the last look."""
         named = [held for held in self.held if held.path and not held.of_library]
-        changed = {held.path: held.handle.export() for held in named if held.notice_change()}
+        changed = {held.path: held.rng.export() for held in named if held.notice_change()}
         self._list_origins()
         return changed
 
@@ -121,10 +131,10 @@ class Catalog:
         runs_on = any(held.path and (held.kept or held.of_library) for held in self.held)
         return not runs_on and len(self.to_reseed()) <= FEW
 
-    def load(self, origins: dict[str, str], found: Survey) -> None:
+    def load(self, origins: dict[str, str], found: Reach) -> None:
         """Take first states from a checkpoint. Those in `found` lose them if they are changed."""
         self.origins = self._saved_origins = dict(origins)
-        self._at_loading = {held.path: held.last_seen for held in held_in(found.generators)}
+        self._at_loading = {held.path: held.rng.fingerprint() for held in held_in(found)}
 
     def keep_origins(self) -> None:
         """The saved epoch goes on, and needs the numbers that it began with."""
@@ -134,7 +144,7 @@ class Catalog:
         """Another process has other objects, and takes stock of them by itself."""
         origins = {held.path: held.origin for held in self.held if held.path} | self.origins
         kept = [held for held in self.held if held.kept]
-        keeps = {name for held in kept for name in (held.path, held.handle.fingerprint())}
+        keeps = {name for held in kept for name in (held.path, held.rng.fingerprint())}
         return (
             Catalog,
             (),

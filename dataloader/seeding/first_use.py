@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from dataloader.errors import DisagreementError
 from dataloader.inspection.digest import digest
 from dataloader.inspection.objects import attributes, defines
-from dataloader.seeding.search import Survey
+from dataloader.inspection.reach import Reach
 
-Order = tuple[str, str]
+OrderDigests = tuple[str, str]
 """Checksums of a sequence's items, and of their order."""
 
 _MOST_WATCHED = 256
@@ -28,10 +29,8 @@ _LOCK = type(np.random.PCG64(0).lock)
 class ChangeWatch:
     """Tells after each batch, in about a microsecond, whether a closer look is worthwhile."""
 
-    def __init__(self, found: Survey) -> None:
-        owners = {
-            id(one): one for one in (*found.indexed_parts.values(), *found.instances.values())
-        }
+    def __init__(self, found: Reach) -> None:
+        owners = {id(one): one for one in (*found.datasets().values(), *found.instances().values())}
         scopes = [s for s in map(_scope_of, owners.values()) if s is not None][:_MOST_WATCHED]
         slots = ((scope, name, value) for scope in scopes for name, value in scope.items())
         self._watch(list(itertools.islice(slots, _MOST_WATCHED)))
@@ -97,7 +96,7 @@ def _is_cursor(value: object) -> bool:
     return defines(kind, "__next__") and not defines(kind, "seek")
 
 
-def describe_order(items: list[Any]) -> Order:
+def describe_order(items: list[Any]) -> OrderDigests:
     checksums = items if type(items[0]) in (int, str) else list(map(digest, items))
     return str(digest(sorted(checksums))), str(digest(checksums))
 
@@ -105,13 +104,13 @@ def describe_order(items: list[Any]) -> Order:
 class OrderWatch:
     """Catches a dataset that shuffles itself on first use, and so differently in each worker."""
 
-    def __init__(self, found: Survey, describe: Callable[[list[Any]], Order]) -> None:
+    def __init__(self, found: Reach, describe: Callable[[list[Any]], OrderDigests]) -> None:
         self._describe = describe
-        self._parts = found.indexed_parts
+        self._parts = found.datasets()
         self._before = {path: attributes(part) for path, part in self._parts.items()}
         self._used: set[str] = set()
 
-    def new_orders(self) -> dict[str, Order]:
+    def new_orders(self) -> dict[str, OrderDigests]:
         """Of each new attribute that has an item for each sample."""
         orders = {}
         for path, part in self._parts.items():
@@ -130,7 +129,7 @@ class OrderWatch:
             self._before[path] = now
         return orders
 
-    def _order_of(self, sequence: Any) -> Order:
+    def _order_of(self, sequence: Any) -> OrderDigests:
         if getattr(sequence, "ndim", 1) != 1 or getattr(sequence[0], "ndim", 0):
             raise TypeError("samples, not an order")
         items = list(sequence) if isinstance(sequence, list | tuple) else sequence.tolist()
@@ -145,12 +144,12 @@ class OrderWatch:
         return "indices" if indices else unordered, ordered
 
 
-def check_orders(seen: dict[str, Order], new: dict[str, Order]) -> None:
+def check_orders(seen: dict[str, OrderDigests], new: dict[str, OrderDigests]) -> None:
     """In the parent: compare one worker's orders with those of the others."""
     for path, (items, order) in new.items():
         other_items, other_order = seen.setdefault(path, (items, order))
         if items == other_items and order != other_order:
-            raise RuntimeError(
+            raise DisagreementError(
                 f"{path} is made on first use, and differs between workers or from before the "
                 "checkpoint, so samples would be lost and repeated. Make the order in __init__, "
                 "or draw it from a generator of the dataset's own that is wrapped in "

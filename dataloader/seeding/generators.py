@@ -8,22 +8,31 @@ import hashlib
 import random
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from dataloader.bridge import torch_support
+from dataloader.bridge import TorchSlot
+from dataloader.inspection import reach
 from dataloader.seeding.seeds import KeyedSequence
 
 _ODD = 0x9E3779B1
 _HORIZON, _STRETCH = 1 << 22, 1 << 14  # words of output to search, in all and at a time
 _TWISTER_BYTES = 625 * 4
 _STAND_IN = np.random.PCG64(0)
+_TYPES = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
+reach.sought_types += _TYPES
 G = TypeVar("G")
 
+State = Any
+"""Each kind of generator has its own. Two are equal if they lead to the same numbers."""
+Exported = Any
+"""A state as data that JSON takes."""
 
-class Handle:
-    """A generator. Handles on the same stream of numbers have the same `core`."""
+
+class Rng:
+    """A generator. Those on the same stream of numbers have the same `core`."""
 
     on_cpu = True
 
@@ -34,26 +43,21 @@ class Handle:
         """With one `key`, steps that differ in their low 32 bits never give the same stream."""
         raise NotImplementedError
 
-    def save(self) -> Any:
+    def get_state(self) -> State:
         raise NotImplementedError
 
-    def load(self, saved: Any) -> None:
+    def set_state(self, state: State) -> None:
         raise NotImplementedError
 
-    def export(self) -> Any:
-        """The state as data that JSON takes."""
+    def export(self) -> Exported:
         raise NotImplementedError
 
-    def restore(self, exported: Any) -> None:
+    def restore(self, exported: Exported) -> None:
         raise NotImplementedError
 
     def draw(self) -> int:
         """Advance the generator, for a seed."""
         raise NotImplementedError
-
-    def position(self) -> object:
-        """A value that changes whenever the generator is used."""
-        return self.save()
 
     def raw(self, words: int) -> bytes:
         """Advance the generator, for its plain output."""
@@ -69,21 +73,49 @@ class Handle:
         """What seeds are derived from."""
         return hashlib.blake2b(repr(self.export()).encode(), digest_size=8).hexdigest()
 
-    def distance_from(self, earlier: Any) -> int | None:
-        """How many bytes it has given since the state `earlier`. None if it was seeded since."""
-        now = self.save()
-        upcoming = self.raw(8)[:16]
-        self.load(earlier)
-        try:
-            window, given = b"", 0
+    def distance_from(self, earlier: State) -> int | None:
+        """How many bytes it has given since then. None if it was seeded since."""
+        with Borrowed([self]):
+            upcoming, window, given = self.raw(8)[:16], b"", 0
+            self.set_state(earlier)
             for _ in range(_HORIZON // _STRETCH):
                 stretch = self.raw(_STRETCH)
                 window, given = window[-16:] + stretch, given + len(stretch)
                 if (at := window.find(upcoming)) >= 0:
                     return given - len(window) + at
-            return None
-        finally:
-            self.load(now)
+        return None
+
+
+class Borrowed:
+    """Puts generators back after `with`. If told to `remember`, the next one goes on from there."""
+
+    def __init__(self, rngs: list[Rng], *, remember: bool = False) -> None:
+        self.rngs, self._remember = rngs, remember
+        self._inside: list[tuple[Rng, State]] = []
+
+    def __enter__(self) -> None:
+        self._outside = [(rng, rng.get_state()) for rng in self.rngs]
+        for rng, state in self._inside:
+            rng.set_state(state)
+
+    def __exit__(self, *exception: object) -> None:
+        if self._remember:
+            self._inside = [(rng, rng.get_state()) for rng in self.rngs]
+        for rng, state in self._outside:
+            rng.set_state(state)
+
+
+class TorchGenerators(Protocol):
+    GENERATOR: type
+    GLOBAL_GENERATOR: Rng
+
+    def adapt(self, generator: object) -> Rng: ...
+    def set_initial_seed(self, seed: int) -> None: ...
+    def seed_accelerators(self, key: int, step: int) -> None: ...
+    def accelerators_run(self) -> bool: ...
+
+
+torch_generators: TorchSlot[TorchGenerators] = TorchSlot()
 
 
 def narrow_seed(key: int, step: int) -> int:
@@ -97,24 +129,24 @@ def to_text(data: Any) -> str:
 _seed_twister = random.Random.__base__.seed  # type: ignore[union-attr]
 
 
-class _Python(Handle):
+class _Python(Rng):
     def reseed(self, key: int, step: int) -> None:
         _seed_twister(self.core, step << 64 | key)
         object.__setattr__(self.core, "gauss_next", None)
 
-    def save(self) -> Any:
+    def get_state(self) -> State:
         return random.Random.getstate(self.core)
 
-    def load(self, saved: Any) -> None:
-        random.Random.setstate(self.core, saved)
+    def set_state(self, state: State) -> None:
+        random.Random.setstate(self.core, state)
 
-    def export(self) -> Any:
-        version, words, gauss = self.save()
+    def export(self) -> Exported:
+        version, words, gauss = self.get_state()
         return [version, to_text(array.array("I", words)), gauss]
 
-    def restore(self, exported: Any) -> None:
+    def restore(self, exported: Exported) -> None:
         version, words, gauss = exported
-        self.load((version, tuple(array.array("I", base64.b64decode(words))), gauss))
+        self.set_state((version, tuple(array.array("I", base64.b64decode(words))), gauss))
 
     def draw(self) -> int:
         return int(self.core.getrandbits(62))
@@ -123,51 +155,49 @@ class _Python(Handle):
         return random.Random.getrandbits(self.core, 32 * words).to_bytes(4 * words, "little")
 
     def flip_spare_bit(self) -> None:
-        version, words, gauss = self.save()
+        version, words, gauss = self.get_state()
         if words[-1]:  # the first word has been given out, and only its top bit matters now
-            self.load((version, (words[0] ^ 1, *words[1:]), gauss))
+            self.set_state((version, (words[0] ^ 1, *words[1:]), gauss))
 
 
-class _Bits(Handle):
+@dataclass
+class _BitsState:
+    words: Exported
+    spawned: int
+    sequence: object = field(compare=False)
+
+
+class _Bits(Rng):
     """A bit generator, on its own or inside an `np.random.Generator`."""
 
     def reseed(self, key: int, step: int) -> None:
         _initialise(self.core, KeyedSequence(key, step))
 
-    def save(self) -> Any:
-        return self.core.seed_seq, self._spawned(), self.core.state
+    def get_state(self) -> _BitsState:
+        return _BitsState(self.export(), _spawned(self.core.seed_seq), self.core.seed_seq)
 
-    def _spawned(self) -> int:
-        return getattr(self.core.seed_seq, "n_children_spawned", 0)
-
-    def load(self, saved: Any) -> None:
-        sequence, spawned, state = saved
-        if getattr(sequence, "n_children_spawned", 0) != spawned:
-            sequence = _before_spawning(sequence, spawned)
+    def set_state(self, state: _BitsState) -> None:
+        if _spawned(sequence := state.sequence) != state.spawned:
+            sequence = _before_spawning(sequence, state.spawned)
         if self.core.seed_seq is not sequence:
             _initialise(self.core, sequence)
-        self.core.state = state
+        self.restore(state.words)
 
-    def position(self) -> object:
-        return _position_of(self.core), self._spawned()
-
-    def raw(self, words: int) -> bytes:
-        return self.core.random_raw(words).tobytes()  # type: ignore[no-any-return]
-
-    def export(self) -> Any:
+    def export(self) -> Exported:
         return _plain(self.core.state)
 
-    def restore(self, exported: Any) -> None:
+    def restore(self, exported: Exported) -> None:
         self.core.state = _from_plain(exported)
 
     def draw(self) -> int:
         return int(self.core.random_raw()) >> 2
 
+    def raw(self, words: int) -> bytes:
+        return bytes(self.core.random_raw(words))
 
-def _position_of(bits: Any) -> object:
-    if type(bits) is np.random.MT19937:  # a hundred times as fast as its `state`
-        return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-    return _plain(bits.state)
+
+def _spawned(sequence: object) -> int:
+    return getattr(sequence, "n_children_spawned", 0)
 
 
 def _before_spawning(sequence: Any, spawned: int) -> Any:
@@ -186,7 +216,7 @@ def _initialise(bits: Any, sequence: Any) -> None:
             return cls.__init__(bits, sequence)  # type: ignore[misc, no-any-return]
 
 
-class _Legacy(Handle):
+class _Legacy(Rng):
     """An `np.random.RandomState`."""
 
     def reseed(self, key: int, step: int) -> None:
@@ -197,17 +227,18 @@ class _Legacy(Handle):
             _initialise(bits, KeyedSequence(key, step))
             self._set(bits.state)  # drops a cached Gaussian
 
-    def save(self) -> Any:
+    def get_state(self) -> State:
         """NumPy takes 50 µs to read a twister, so a stand-in takes its place for the Gaussian."""
         if type(bits := self.core._bit_generator) is not np.random.MT19937:
-            return self._get()
-        return _position_of(bits), self._with_stand_in(self._get)
+            return self.export()
+        words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+        return words, self._with_stand_in(self._get)
 
-    def load(self, saved: Any) -> None:
-        if type(saved) is dict:
-            return self._set(saved)
-        self._with_stand_in(self._set, saved[1])
-        ctypes.memmove(self.core._bit_generator.ctypes.state_address, saved[0], _TWISTER_BYTES)
+    def set_state(self, state: State) -> None:
+        if type(state) is dict:
+            return self.restore(state)
+        self._with_stand_in(self._set, state[1])
+        ctypes.memmove(self.core._bit_generator.ctypes.state_address, state[0], _TWISTER_BYTES)
 
     def _with_stand_in(self, method: Callable[..., Any], *args: Any) -> Any:
         bits = self.core._bit_generator
@@ -223,17 +254,14 @@ class _Legacy(Handle):
     def _set(self, state: Any) -> None:
         np.random.RandomState.set_state(self.core, state)
 
-    def export(self) -> Any:
+    def export(self) -> Exported:
         return _plain(self._get())
 
-    def restore(self, exported: Any) -> None:
+    def restore(self, exported: Exported) -> None:
         self._set(_from_plain(exported))
 
     def draw(self) -> int:
         return int(self.core.randint(1 << 62, dtype=np.int64))
-
-    def position(self) -> object:
-        return _position_of(self.core._bit_generator)
 
     def raw(self, words: int) -> bytes:
         return _Bits(self.core._bit_generator).raw(words)
@@ -263,57 +291,55 @@ def _from_plain(data: Any) -> Any:
 
 
 def generator_types() -> tuple[type, ...]:
-    torch = torch_support()
-    kinds = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
-    return (*kinds, torch.GENERATOR) if torch else kinds
+    return (*_TYPES, torch.GENERATOR) if (torch := torch_generators.get()) else _TYPES
 
 
-def handle_of(generator: Any) -> Handle | None:
+def rng_of(generator: Any) -> Rng | None:
     """None for what is no generator, has no state, or was never initialised."""
     kind = type(generator)
     if issubclass(kind, np.random.Generator):
-        return handle_of(np.random.Generator.bit_generator.__get__(generator))  # type: ignore[attr-defined, unused-ignore]
-    handle: Handle
+        return rng_of(np.random.Generator.bit_generator.__get__(generator))  # type: ignore[attr-defined, unused-ignore]
+    rng: Rng
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        handle = _Python(generator)
+        rng = _Python(generator)
     elif issubclass(kind, np.random.BitGenerator):
-        handle = _Bits(generator)
+        rng = _Bits(generator)
     elif issubclass(kind, np.random.RandomState):
-        handle = _Legacy(generator)
-    elif (torch := torch_support()) and issubclass(kind, torch.GENERATOR):
-        handle = torch.TorchHandle(generator)
+        rng = _Legacy(generator)
+    elif (torch := torch_generators.get()) and issubclass(kind, torch.GENERATOR):
+        rng = torch.adapt(generator)
     else:
         return None
     try:
-        handle.save()
+        rng.get_state()
     except Exception:
         return None
-    return handle
+    return rng
 
 
-_GLOBALS: dict[str, Handle] = {
+_GLOBALS: dict[str, Rng] = {
     "random": _Python(random.random.__self__),  # type: ignore[attr-defined]
     "numpy.random": _Legacy(np.random.random.__self__),  # type: ignore[attr-defined, unused-ignore]
 }
 
 
-def global_handles() -> dict[str, Handle]:
-    torch = torch_support()
+def global_rngs() -> dict[str, Rng]:
+    torch = torch_generators.get()
     return _GLOBALS | {"torch": torch.GLOBAL_GENERATOR} if torch else _GLOBALS
 
 
-def require_handle(generator: Any) -> Handle:
-    if (handle := handle_of(generator)) is None:
+def require_rng(generator: Any) -> Rng:
+    if (rng := rng_of(generator)) is None:
         raise TypeError(
             f"expected a generator of NumPy, torch or `random`, not {type(generator).__name__}. "
             "To start from a number, use np.random.default_rng(number)."
         )
-    return handle
+    return rng
 
 
 def draw_seed(generator: Any = None) -> int:
     """A seed from `generator`, or from NumPy's global one."""
-    return (_GLOBALS["numpy.random"] if generator is None else require_handle(generator)).draw()
+    return (_GLOBALS["numpy.random"] if generator is None else require_rng(generator)).draw()
 
 
 _kept: dict[int, Any] = {}
@@ -325,10 +351,10 @@ def keep_state(generator: G) -> G:
     Use it for a generator that decides which samples come, since all workers must agree on that.
     """
     if not isinstance(generator, random.SystemRandom):
-        core = require_handle(generator).core
+        core = require_rng(generator).core
         _kept[id(core)] = core  # NumPy's generators take no weak references
     return generator
 
 
-def is_kept(handle: Handle) -> bool:
-    return id(handle.core) in _kept
+def is_kept(rng: Rng) -> bool:
+    return id(rng.core) in _kept

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.bridge import torch_support
-from dataloader.seeding.generators import narrow_seed
+from dataloader.seeding.generators import narrow_seed, torch_generators
 from dataloader.seeding.seeds import derive
 
 Reseed = Callable[[int, int], None]
@@ -19,7 +18,7 @@ def native_generators(*, running: bool) -> dict[str, Reseed]:
     found: dict[str, Reseed] = {}
     if hasattr(sys.modules.get(OPENCV), "setRNGSeed"):
         found[OPENCV] = _seed_opencv
-    if (torch := torch_support()) and (not running or torch.accelerators_run()):
+    if (torch := torch_generators.get()) and (not running or torch.accelerators_run()):
         found[CUDA] = torch.seed_accelerators
     return found
 

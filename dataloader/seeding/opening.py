@@ -15,7 +15,7 @@ from dataloader.inspection.throwaway import observe
 from dataloader.inspection.trail import Mark, Trail, fields_of
 from dataloader.seeding import sample
 from dataloader.seeding.catalog import Held
-from dataloader.seeding.generators import global_handles
+from dataloader.seeding.generators import global_rngs
 from dataloader.seeding.verdicts import Use, Verdicts
 
 ITEMS = 16
@@ -39,19 +39,19 @@ class Opening(NamedTuple):
     drew_globally: bool
 
 
-class Witness:
+class OpeningRecorder:
     """In a worker: follows a stream's first items."""
 
     def __init__(self, held: list[Held]) -> None:
         self._held = held
         self._at_start = self._after_first = self._positions()
-        self._globals = [(handle, handle.position()) for handle in global_handles().values()]
-        self._states = [[one.handle.save() for one in held]]
+        self._globals = [(rng, rng.get_state()) for rng in global_rngs().values()]
+        self._states = [[one.rng.get_state() for one in held]]
         self._trail = Trail()
         self._marks: list[Mark] = []
 
     def _positions(self) -> dict[str, object]:
-        return {held.name: held.handle.position() for held in self._held}
+        return {held.name: held.rng.get_state() for held in self._held}
 
     def follow(self, items: Iterator[Any]) -> Iterator[Any]:
         for item in itertools.islice(items, ITEMS):
@@ -59,7 +59,7 @@ class Witness:
             self._marks.append(self._trail.mark())
             if len(self._marks) == 1:
                 self._after_first = self._positions()
-                self._states.append([held.handle.save() for held in self._held])
+                self._states.append([held.rng.get_state() for held in self._held])
             yield item
         if len(self._marks) == ITEMS:
             yield from items
@@ -79,7 +79,7 @@ class Witness:
             if moving
             else frozenset()
         )
-        noisy = any(handle.position() != then for handle, then in self._globals)
+        noisy = any(rng.get_state() != then for rng, then in self._globals)
         return Opening(
             tuple(self._marks),
             ended or len(self._marks) == ITEMS,
@@ -91,7 +91,7 @@ class Witness:
         )
 
     def _has_prepared(self, held: Held, start: object, first: object) -> bool:
-        in_all, later = (held.handle.distance_from(state) for state in (start, first))
+        in_all, later = (held.rng.distance_from(state) for state in (start, first))
         if in_all is None or later is None:
             return True
         return in_all - later > 64 + 4 * later / max(len(self._marks) - 1, 1)
@@ -111,8 +111,8 @@ def read_with_equal_noise(stream: Iterable[Any], prepare: Callable[[], object]) 
     def read() -> Iterator[Mark]:
         prepare()
         sample.current.set(sample.Scope("trial", [0]))
-        for handle in global_handles().values():
-            handle.reseed(0, 0)
+        for rng in global_rngs().values():
+            rng.reseed(0, 0)
         yield Trail(map(_spread, itertools.islice(stream, ITEMS))).mark()
 
     marks = [mark for _ in range(2) for mark in observe(read, sealed=True).steps]

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
-from numpy.typing import NDArray
 
 
 def derive(*parts: object) -> int:
@@ -29,7 +28,7 @@ class KeyedSequence(ISpawnableSeedSequence):
         self.entropy = entropy
         self.n_children_spawned = 0
 
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray[Any]:
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
         size = n_words * np.dtype(dtype).itemsize
         digest = hashlib.shake_128(repr(self.entropy).encode()).digest(size)
         return np.frombuffer(bytearray(digest), dtype)

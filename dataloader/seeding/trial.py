@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from dataloader.inspection.digest import Digest, digest
 from dataloader.inspection.objects import attributes
+from dataloader.inspection.reach import Reach
 from dataloader.inspection.throwaway import observe
 from dataloader.inspection.trail import Mark, Trail, fields_of
 from dataloader.seeding import sample
-from dataloader.seeding.catalog import FEW, Held, held_in
-from dataloader.seeding.generators import Handle, global_handles
-from dataloader.seeding.search import Survey, survey
-from dataloader.seeding.verdicts import Probe, Use, Verdicts
+from dataloader.seeding.catalog import FEW, Held, cores_of, held_by
+from dataloader.seeding.generators import Rng, global_rngs
+from dataloader.seeding.verdicts import SampleAt, Use, Verdicts
 
 ROOT = "dataset"
 _ALIKE = 8  # how many parts of one class are read, if they all draw from the same generators
@@ -33,13 +33,13 @@ Content = tuple[Digest, ...] | None
 class Parts:
     """A dataset and the datasets inside it, by path."""
 
-    def __init__(self, dataset: Any, found: Survey, collate: Callable[[Any], Any]) -> None:
+    def __init__(self, dataset: Any, found: Reach, collate: Callable[[Any], Any]) -> None:
         """`collate` makes a batch of one sample. It may draw from generators too."""
         self._collate = collate
-        self.by_path = {path: p for path, p in found.indexed_parts.items() if path.startswith(ROOT)}
+        self.by_path = {path: p for path, p in found.datasets().items() if path.startswith(ROOT)}
         self.by_path[ROOT] = dataset
         known, pending = set(map(id, self.by_path.values())), [(ROOT, dataset)]
-        for path, part in pending:  # a long list of parts is more than the survey names
+        for path, part in pending:  # a long list of parts is more than the walk_from names
             fields = attributes(part)
             several = fields["datasets"] if type(fields.get("datasets")) in (list, tuple) else ()
             inner = [(f"{path}.datasets[{n}]", one) for n, one in enumerate(several)]
@@ -55,16 +55,16 @@ class Parts:
             return [ROOT]
         return sorted(self.by_path, key=lambda path: -path.count("."))
 
-    def probes(self, path: str, keys: Sequence[Any], count: int = 3) -> list[Probe]:
+    def probes(self, path: str, keys: Sequence[Any], count: int = 3) -> list[SampleAt]:
         """Samples from a part's first to its last, or `keys` if it is not read by position."""
         with contextlib.suppress(Exception):
             if _are_positions(keys):
                 last = len(self.by_path[path]) - 1
                 keys = sorted({last * n // (count - 1) for n in range(count if last >= 0 else 0)})
-                return [Probe(path, key) for key in keys]
-        return [Probe(path, key) for key in keys[:count] if path == ROOT]
+                return [SampleAt(path, key) for key in keys]
+        return [SampleAt(path, key) for key in keys[:count] if path == ROOT]
 
-    def read(self, probe: Probe) -> Any:
+    def read(self, probe: SampleAt) -> Any:
         """The sample, with the same numbers from `sample_rng` each time."""
         token = sample.current.set(sample.Scope("trial", [0]))
         try:
@@ -79,7 +79,7 @@ class Parts:
         finally:
             sample.current.reset(token)
 
-    def content(self, probe: Probe) -> Content:
+    def content(self, probe: SampleAt) -> Content:
         try:
             return tuple(map(digest, fields_of(self.read(probe))))
         except Exception:
@@ -91,7 +91,7 @@ def _are_positions(keys: Sequence[Any]) -> bool:
 
 
 class _Reading(NamedTuple):
-    probe: Probe
+    probe: SampleAt
     uses: dict[str, Use]
     """Of the generators that moved."""
     content: Content
@@ -146,16 +146,16 @@ class Trial:
 
         return [corrected(reading) if reading.keeps_a_cursor else reading for reading in readings]
 
-    def _lasts(self, held: Held, probe: Probe) -> bool:
+    def _lasts(self, held: Held, probe: SampleAt) -> bool:
         """Whether what one read draws from `held` shows in other reads."""
 
         def read(disturbed: int | None) -> Iterator[Content]:
             self._prepare()
             for number in range(_CURSOR_READS):
-                for handle in global_handles().values():
-                    handle.reseed(0, number)
+                for rng in global_rngs().values():
+                    rng.reseed(0, number)
                 for other in self._held:
-                    other.handle.reseed(other is held and number % 2 == disturbed, number)
+                    other.rng.reseed(other is held and number % 2 == disturbed, number)
                 yield self._parts.content(probe)
 
         plain, *others = (observe(functools.partial(read, n)).steps for n in (None, 1, 0))
@@ -165,7 +165,7 @@ class Trial:
     def _read_all(self, scrambled: Sequence[Held] = ()) -> Iterator[_Reading]:
         self._prepare()
         for held in scrambled:
-            held.handle.reseed(1, 1)
+            held.rng.reseed(1, 1)
         for probes, among in self._plan():
             readings = []
             for probe in probes:
@@ -176,32 +176,30 @@ class Trial:
             ):
                 yield self._read_twice(probes[0], among)  # to see whether the set-up comes again
 
-    def _plan(self) -> Iterator[tuple[list[Probe], list[Held]]]:
+    def _plan(self) -> Iterator[tuple[list[SampleAt], list[Held]]]:
         """The samples of each part that reaches a generator, and the generators to watch."""
-        by_core = {id(held.handle.core): held for held in self._held}
+        by_core = {id(held.rng.core): held for held in self._held}
         alike: Counter[object] = Counter()
         for path in self._parts.innermost_first(self._keys):
             part, among = self._parts.by_path[path], self._held
             if path != ROOT:
-                sightings = survey({ROOT: part}, shallow=True).generators
-                cores = {id(held.handle.core) for held in held_in(sightings, origin=False)}
-                reached = frozenset(cores & by_core.keys())
+                reached = frozenset(cores_of(held_by(part=part)) & by_core.keys())
                 alike[type(part), reached] += 1
                 if not reached or alike[type(part), reached] > _ALIKE:
                     continue
                 among = among if len(among) <= FEW else [by_core[core] for core in reached]
             yield self._parts.probes(path, self._keys), among
 
-    def _read_twice(self, probe: Probe, among: list[Held]) -> _Reading:
-        handles = [*(held.handle for held in among), *global_handles().values()]
-        saved = [handle.save() for handle in handles]
+    def _read_twice(self, probe: SampleAt, among: list[Held]) -> _Reading:
+        rngs = [*(held.rng for held in among), *global_rngs().values()]
+        saved = [rng.get_state() for rng in rngs]
 
         def read() -> tuple[Content, list[object]]:
-            for handle, state in zip(handles, saved, strict=True):
-                handle.load(state)
-            return self._parts.content(probe), [held.handle.position() for held in among]
+            for rng, state in zip(rngs, saved, strict=True):
+                rng.set_state(state)
+            return self._parts.content(probe), [held.rng.get_state() for held in among]
 
-        start = [held.handle.position() for held in among]
+        start = [held.rng.get_state() for held in among]
         (content, first), (again, second) = read(), read()
         uses = {
             held.name: Use.NOISE if one == two else Use.SET_UP if two == zero else Use.BOTH
@@ -241,16 +239,14 @@ class Trial:
         return culprits(unseen, 0)
 
 
-def made_set_up(
-    read_again: Callable[[], Any], moved: list[Handle], has_new_data: bool
-) -> list[bool]:
+def made_set_up(read_again: Callable[[], Any], moved: list[Rng], has_new_data: bool) -> list[bool]:
     """For each generator that a batch has just moved: would it move otherwise a second time?"""
-    ends = [handle.position() for handle in moved]
+    ends = [rng.get_state() for rng in moved]
 
     def read_twice() -> Iterator[tuple[Mark, list[bool]]]:
         for _ in range(2):
             mark = Trail(read_again()).mark()
-            yield mark, [h.position() != end for h, end in zip(moved, ends, strict=True)]
+            yield mark, [h.get_state() != end for h, end in zip(moved, ends, strict=True)]
 
     steps, complete = observe(read_twice)
     # A dataset with a cursor gives other samples each time, which may well draw otherwise.

@@ -19,7 +19,7 @@ class Use(enum.IntEnum):
     """It makes a split, an order or a table, on which all workers have to agree."""
 
 
-class Probe(NamedTuple):
+class SampleAt(NamedTuple):
     """A sample of one part of a dataset."""
 
     part: str
@@ -30,7 +30,7 @@ class Probe(NamedTuple):
 class Verdicts:
     uses: Mapping[str, Use] = field(default_factory=dict)
     """By the generator's name."""
-    warm_ups: tuple[Probe, ...] = ()
+    warm_ups: tuple[SampleAt, ...] = ()
     """The samples that make the set-up of generators that make both."""
     also_noisy: frozenset[str] = frozenset()
     """The generators that are left alone although they make noise too."""

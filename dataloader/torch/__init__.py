@@ -20,6 +20,7 @@ from torch.utils.data import (
     random_split,
 )
 
+from dataloader.torch import support  # noqa: F401
 from dataloader.torch.accelerate import use_in_accelerate
 from dataloader.torch.collate import default_collate, default_convert
 from dataloader.torch.loader import DataLoader

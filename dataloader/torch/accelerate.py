@@ -8,6 +8,7 @@ from unittest import mock
 
 from torch.utils import data
 
+from dataloader.errors import private_name
 from dataloader.torch.loader import DataLoader
 
 # Not `device`: Accelerate has an option of that name, and places the batches itself.
@@ -32,7 +33,9 @@ def use_in_accelerate(**options: Any) -> contextlib.ExitStack:
     for patch in (
         mock.patch.object(data_loader, "DataLoader", _StandIn),
         # The attributes that it copies from the old loader, with their defaults.
-        mock.patch.dict(data_loader._PYTORCH_DATALOADER_KWARGS, defaults | options),
+        mock.patch.dict(
+            private_name(data_loader, "_PYTORCH_DATALOADER_KWARGS"), defaults | options
+        ),
         mock.patch.object(adapter, "__init__", _without_torchdata(adapter.__init__)),
         mock.patch.object(data_loader.DataLoaderDispatcher, "state_dict", _dispatchers_state),
     ):

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch.utils.data._utils import collate as stock
 
 from dataloader.collate.leaves import split_array, stack_arrays
 from dataloader.collate.promotion import common_dtype, same_dtype
 from dataloader.collate.walker import Collator, Column, Rule, Wrap, check_shapes
-from dataloader.torch.tensors import split_tensor
+from dataloader.torch.private import collate as stock
+from dataloader.torch.tensors import split_tensor as split_tensor
 from shm import Tensor, arena
 
 _RULES = stock.default_collate_fn_map
@@ -129,14 +128,20 @@ class TorchCollator(Collator):
             torch.from_numpy(leaf.numpy()) if type(leaf) is Tensor else stock.default_convert(leaf)
         )
 
-    def split(self, leaf: Any) -> tuple[NDArray[Any], Wrap] | None:
+    def split(self, leaf: Any) -> tuple[np.ndarray, Wrap] | None:
         if self._customised:
             return None
         array = split_array(leaf)
         return split_tensor(leaf) if array is None else (array, torch.from_numpy)
 
 
-COLLATOR = TorchCollator()
+COLLATOR: Collator = TorchCollator()
+TENSOR: type = torch.Tensor
+from_numpy = torch.from_numpy
+
+
+def is_default_collate(function: object) -> bool:
+    return function is default_collate or function is stock.default_collate
 
 
 def default_collate(batch: Column) -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from dataloader.collate.leaves import NumpyCollator
-from dataloader.engine.messages import Result, Status
-from dataloader.engine.threads import Threads
-from dataloader.errors import add_note
-from dataloader.options import Options
+from dataloader.engine.config import Config
+from dataloader.errors import add_note, raise_if_interrupt
+from dataloader.worker.messages import Result, Status
+from dataloader.worker.threads import Threads
 
 _HOST = "cpu", "meta"
 
@@ -35,8 +35,8 @@ class _Pending:
         self.future = future
 
 
-class Delivery:
-    def __init__(self, pin_for: Any, device: Any) -> None:
+class DeviceDelivery:
+    def __init__(self, pin_for: torch.device | None, device: torch.device | None) -> None:
         self._pin_for, self._device = pin_for, device
         accelerated = device is not None and device.type not in _HOST
         self._stream = torch.Stream(device) if accelerated else None
@@ -51,6 +51,7 @@ class Delivery:
         try:
             result.value, event = result.value.future.result()
         except Exception as error:
+            raise_if_interrupt(error)
             add_note(error, "Raised while pinning a batch or copying it to its device.")
             result.status, result.value = Status.ERROR, error
             return
@@ -85,35 +86,35 @@ class Delivery:
         return part.to(self._device)
 
 
-def check_device(device: Any) -> None:
+def check_device(device: object) -> None:
     try:
         torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device must name a torch device, not {device!r}") from error
 
 
-def _with_index(device: Any) -> Any:
-    device = torch.device(device)
+def _with_index(name: object) -> torch.device:
+    device = torch.device(name)
     if device.index is None and device.type not in _HOST and torch.accelerator.is_available():
         return torch.device(device.type, torch.accelerator.current_device_index())
     return device
 
 
-def plan_delivery(loader: Options, device: Any, said: set[str]) -> Callable[[], Delivery] | None:
+def plan_delivery(config: Config, said: set[str]) -> Callable[[], DeviceDelivery] | None:
     available = torch.accelerator.is_available()
     accelerator = torch.accelerator.current_accelerator() if available else None
-    device = None if device is None else _with_index(device)
+    device = None if config.device is None else _with_index(config.device)
     if device is not None and not available and device.type not in _HOST:
         raise RuntimeError(f"cannot deliver batches on {device}: torch finds no accelerator")
     pin_for = None
-    if loader.pin_memory and accelerator is not None and accelerator.type != "mps":
+    if config.pin_memory and accelerator is not None and accelerator.type != "mps":
         same_kind = device is not None and device.type == accelerator.type
-        pin_for = _with_index(loader.pin_memory_device or (device if same_kind else accelerator))
-    elif loader.pin_memory and "pin" not in said:
+        pin_for = _with_index(config.pin_memory_device or (device if same_kind else accelerator))
+    elif config.pin_memory and "pin" not in said:
         said.add("pin")
         warnings.warn(
             "pin_memory=True has no effect: no accelerator takes pinned memory", stacklevel=2
         )
     if pin_for is None and device is None:
         return None
-    return functools.partial(Delivery, pin_for, device)
+    return functools.partial(DeviceDelivery, pin_for, device)

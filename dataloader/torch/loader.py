@@ -8,21 +8,23 @@ from typing import Any
 
 import torch
 from torch.utils import data
-from torch.utils.data.dataloader import _InfiniteConstantSampler
 
 from dataloader import loader
-from dataloader.datasets import is_stream
-from dataloader.engine.messages import Epoch
-from dataloader.engine.sources import Source
+from dataloader.data.datasets import is_stream
+from dataloader.engine.config import Config
+from dataloader.engine.planner import Planner
+from dataloader.engine.tasks import TaskSource
 from dataloader.loader import T_co
-from dataloader.options import Options, index_sampler
-from dataloader.planner import Planner
-from dataloader.progress import Progress
+from dataloader.resume import format
+from dataloader.resume.position import Progress
 from dataloader.torch.generators import draw
 from dataloader.torch.lightning import OneBehind, find_prefetcher
-from dataloader.torch.workers import is_datapipe, ranks
+from dataloader.torch.private import EndlessSampler
+from dataloader.torch.samplers import ranks
+from dataloader.torch.workers import is_datapipe
+from dataloader.worker.messages import Epoch
 
-# Kept outside the planners, which have to pickle.
+# Kept outside the loaders, which have to pickle.
 _read_ahead: weakref.WeakKeyDictionary[Planner, weakref.ref[OneBehind]] = (
     weakref.WeakKeyDictionary()
 )
@@ -33,60 +35,53 @@ class _TorchPlanner(Planner):
 
     _workers_seed: int | None = None  # persistent workers draw theirs only once
 
-    def iterate(self, loader: Options) -> Iterator[Any]:
-        batches = super().iterate(loader)
-        if not (fetcher := find_prefetcher()):
-            return batches
-        behind = OneBehind(batches, functools.partial(super().save, loader), fetcher)
-        _read_ahead[self] = weakref.ref(behind)
-        return behind
-
-    def save(self, loader: Options) -> dict[str, Any]:
+    def save(self, config: Config) -> format.Saved:
         behind = _read_ahead[self]() if self in _read_ahead else None
-        return dict((behind and behind.trained_state()) or super().save(loader))
+        return format.save((behind and behind.trained()) or self.snapshot(config))
 
-    def ensure_seed(self, loader: Options) -> None:
+    def ensure_seed(self, config: Config) -> None:
         pass
 
-    def epoch_generator(self, loader: Options) -> Any:
-        return loader.generator
+    def epoch_generator(self, config: Config) -> object:
+        return config.generator
 
-    def load(self, loader: Options, state: dict[str, Any]) -> None:
-        super().load(loader, state)
-        self._workers_seed = self.history.latest.seed if self.history.latest else None
+    def load(self, config: Config, state: object) -> None:
+        super().load(config, state)
+        latest = self._fit(config, self.history).latest
+        self._workers_seed = latest.seed if latest else None
 
     def close(self) -> None:
         self._workers_seed = None
         super().close()
 
-    def open(self, loader: Options, progress: Progress) -> tuple[Source, Epoch]:
+    def open(self, config: Config, progress: Progress) -> tuple[TaskSource, Epoch]:
         if self.history.seed is not None:
-            return super().open(loader, progress)
-        source = (self._draw if progress.seed is None else self.source)(loader, progress)
+            return super().open(config, progress)
+        source = (self._draw if progress.seed is None else self.source)(config, progress)
         assert progress.seed is not None
-        kept = loader.persistent_workers and loader.num_workers > 0
-        epoch = self.epoch(loader, progress, progress.seed, progress.epoch if kept else 0)
+        count = progress.epoch if config.job.persistent else 0
+        epoch = self.epoch(config, progress, progress.seed, count)
         shared_seed = epoch.shared_seed if progress.shared_seed is None else progress.shared_seed
         return source, replace(epoch, base_seed=progress.seed, shared_seed=shared_seed)
 
-    def _draw(self, loader: Options, progress: Progress) -> Source:
+    def _draw(self, config: Config, progress: Progress) -> TaskSource:
         """Draw the seeds, and call the sampler, as often and in the same order as torch does."""
-        if pipe := is_datapipe(loader.dataset):
-            progress.shared_seed = _draw_for_all_ranks(loader.generator)
-        if not loader.num_workers:
-            source = self.source(loader, progress)
-            progress.seed = draw(loader.generator)
+        if pipe := is_datapipe(config.job.dataset):
+            progress.shared_seed = _draw_for_all_ranks(config.generator)
+        if not config.job.num_workers:
+            source = self.source(config, progress)
+            progress.seed = draw(config.generator)
             return source
-        if self._workers_seed is None or not loader.persistent_workers:
-            iter(index_sampler(loader))
-            self._workers_seed = draw(loader.generator)
+        if self._workers_seed is None or not config.job.persistent:
+            iter(config.index_sampler)
+            self._workers_seed = draw(config.generator)
             if pipe:
-                _draw_for_all_ranks(loader.generator)
+                _draw_for_all_ranks(config.generator)
         progress.seed = self._workers_seed
-        return self.source(loader, progress)
+        return self.source(config, progress)
 
 
-def _draw_for_all_ranks(generator: Any) -> int:
+def _draw_for_all_ranks(generator: torch.Generator | None) -> int:
     seed = torch.tensor(draw(generator), device="cpu")
     if ranks():
         torch.distributed.broadcast(seed, 0, torch.distributed.new_group(backend="gloo"))
@@ -105,9 +100,18 @@ class DataLoader(loader.DataLoader[T_co], data.DataLoader[T_co]):
     _default_convert = staticmethod(data.default_convert)
     _IterableDataset_len_called = None
 
+    def __iter__(self) -> Iterator[Any]:
+        batches = super().__iter__()
+        if not (fetcher := find_prefetcher()):
+            return batches
+        now = functools.partial(self._planner.snapshot, self._config())
+        behind = OneBehind(batches, now, fetcher)
+        _read_ahead[self._planner] = weakref.ref(behind)
+        return behind
+
     def _default_sampler(self) -> Any:
         if is_stream(self.dataset):
-            return _InfiniteConstantSampler()
+            return EndlessSampler()
         if self.shuffle:
             return data.RandomSampler(self.dataset, generator=self.generator)
         return data.SequentialSampler(self.dataset)

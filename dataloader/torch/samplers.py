@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.data.graph_settings
 from torch.utils import data
 
-from dataloader import orders, samplers
-from dataloader.orders import Order, Share
+from dataloader.data import orders, samplers
+from dataloader.data.orders import Order, Share
+from dataloader.inspection.objects import is_stock
 from dataloader.torch.generators import draw
 
+DATA: ModuleType = data
 _MULTINOMIAL_LIMIT = 1 << 24
 _EAGER_LIMIT = 1 << 26  # beyond it, `num_samples` means "for ever"
 
@@ -23,8 +27,19 @@ class WeightedRandomSampler(data.WeightedRandomSampler):
         yield from order(self, None)
 
 
+def ranks() -> tuple[int, int] | None:
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return None
+
+
+def shuffle_datapipe(dataset: object, shuffle: bool | None) -> None:
+    data.graph_settings.apply_shuffle_settings(dataset, shuffle)
+
+
 def _is(sampler: Any, *kinds: type) -> bool:
-    return any(getattr(type(sampler), "__iter__", None) is kind.__iter__ for kind in kinds)  # type: ignore[attr-defined]
+    return any(is_stock(sampler, kind, "__iter__") for kind in kinds)
 
 
 def is_stock_sampler(sampler: Any) -> bool:
@@ -93,10 +108,10 @@ def _random_order(sampler: Any) -> Order:
     return replace(shuffled, on_exhausted=lambda: _permutation(size, generator))
 
 
-def _permutation(size: int, generator: Any) -> Order:
+def _permutation(size: int, generator: torch.Generator | None) -> Order:
     device = "cpu" if generator is None else generator.device
     return _of(torch.randperm(size, generator=generator, device=device))
 
 
-def _of(indices: Any) -> Order:
+def _of(indices: torch.Tensor) -> Order:
     return Order.of(indices.cpu().numpy())

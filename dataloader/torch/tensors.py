@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.multiprocessing import reductions
 
 from dataloader.collate.walker import Wrap
-from dataloader.worker_info import get_worker_info
+from dataloader.data.worker_info import get_worker_info
 from shm.pickling import Reduced, Reducers
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
@@ -19,7 +18,7 @@ _NUMPY_LACKS = {torch.bfloat16} | {
 }
 
 
-def split_tensor(leaf: Any) -> tuple[NDArray[Any], Wrap] | None:
+def split_tensor(leaf: Any) -> tuple[np.ndarray, Wrap] | None:
     """The values of a plain, dense CPU tensor, and what makes a tensor of such an array."""
     if type(leaf) is not torch.Tensor or not leaf.is_cpu or leaf.requires_grad:
         return None
@@ -32,7 +31,7 @@ def split_tensor(leaf: Any) -> tuple[NDArray[Any], Wrap] | None:
     return raw.view(f"V{dtype.itemsize}"), functools.partial(_from_raw, dtype)
 
 
-def values_of(tensor: Any) -> NDArray[Any]:
+def values_of(tensor: torch.Tensor) -> np.ndarray:
     """The bytes of any dense tensor, with an axis for each of its own."""
     plain = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()
     return np.from_dlpack(plain.unsqueeze(-1).contiguous().flatten().view(torch.uint8)).reshape(
@@ -40,18 +39,18 @@ def values_of(tensor: Any) -> NDArray[Any]:
     )
 
 
-def _to_numpy(tensor: Any) -> NDArray[Any]:
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
     # numpy() is faster, but it bars the storage from growing, so not for the caller's own tensors.
     if get_worker_info() or tensor.is_neg():
         return tensor.numpy()  # type: ignore[no-any-return]
     return np.from_dlpack(tensor)
 
 
-def _from_raw(dtype: Any, array: NDArray[Any]) -> Any:
+def _from_raw(dtype: torch.dtype, array: np.ndarray) -> Any:
     return torch.from_numpy(array.view(np.uint8 if dtype.itemsize == 1 else np.int16)).view(dtype)
 
 
-def rebuild(array: NDArray[Any], wrap: Wrap = torch.from_numpy) -> Any:
+def rebuild(array: np.ndarray, wrap: Wrap = torch.from_numpy) -> torch.Tensor:
     tensor = wrap(array)
     # share_memory_() and queues swap a storage's memory. Earlier NumPy aliases still hold the
     # storage object, so that is what has to keep the lease.
@@ -59,7 +58,7 @@ def rebuild(array: NDArray[Any], wrap: Wrap = torch.from_numpy) -> Any:
     return tensor
 
 
-def _reduce_batch_tensor(tensor: Any) -> Reduced:
+def _reduce_batch_tensor(tensor: torch.Tensor) -> Reduced:
     if not tensor.is_cpu:
         return reductions.reduce_tensor(tensor)  # type: ignore[no-any-return]
     if (parts := split_tensor(tensor)) and not tensor.__dict__:
@@ -74,7 +73,7 @@ def _reduce_batch_tensor(tensor: Any) -> Reduced:
     return tensor.__reduce_ex__(5)  # type: ignore[no-any-return]
 
 
-def _reduce_sparse(tensor: Any) -> Reduced:
+def _reduce_sparse(tensor: torch.Tensor) -> Reduced:
     """torch's own pickling keeps each sparse tensor that it loads, for `torch.load` to check."""
     options = {"check_invariants": False, "requires_grad": tensor.requires_grad}
     tensor = tensor.detach()
@@ -90,28 +89,28 @@ def _reduce_sparse(tensor: Any) -> Reduced:
     return make, (major, minor, tensor.values(), tensor.shape)
 
 
-def _reduce_dataset_tensor(tensor: Any) -> Reduced:
+def _reduce_dataset_tensor(tensor: torch.Tensor) -> Reduced:
     # torch's own reducer would move the storage, and leave the user's NumPy aliases dangling.
     return reductions.reduce_tensor(tensor) if tensor.is_cuda else tensor.__reduce_ex__(5)  # type: ignore[no-any-return]
 
 
-def _reduce_storage(storage: Any) -> Reduced:
+def _reduce_storage(storage: torch.UntypedStorage) -> Reduced:
     return _rebuild_storage, (np.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(storage)),)
 
 
-def _reduce_dataset_storage(storage: Any) -> Reduced:
+def _reduce_dataset_storage(storage: torch.UntypedStorage) -> Reduced:
     return reductions.reduce_storage(storage) if storage.is_shared() else _reduce_storage(storage)
 
 
-def _rebuild_storage(array: NDArray[Any]) -> Any:
+def _rebuild_storage(array: np.ndarray) -> Any:
     return rebuild(array if array.flags.writeable else array.copy()).untyped_storage()
 
 
-def _reduce_typed_storage(storage: Any) -> Reduced:
+def _reduce_typed_storage(storage: torch.TypedStorage) -> Reduced:
     return _rebuild_typed_storage, (storage._untyped_storage, storage.dtype)
 
 
-def _rebuild_typed_storage(storage: Any, dtype: Any) -> Any:
+def _rebuild_typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
@@ -131,9 +130,10 @@ def batch_reducers() -> Reducers:
     return dict.fromkeys(_plain_subclasses(torch.Tensor), _reduce_batch_tensor) | storages
 
 
-DATASET_REDUCERS: Reducers = {
-    torch.Tensor: _reduce_dataset_tensor,
-    torch.nn.Parameter: _reduce_dataset_tensor,
-    torch.UntypedStorage: _reduce_dataset_storage,
-    torch.TypedStorage: _reduce_typed_storage,
-}
+def dataset_reducers() -> Reducers:
+    return {
+        torch.Tensor: _reduce_dataset_tensor,
+        torch.nn.Parameter: _reduce_dataset_tensor,
+        torch.UntypedStorage: _reduce_dataset_storage,
+        torch.TypedStorage: _reduce_typed_storage,
+    }

@@ -8,7 +8,7 @@ import pytest
 from dataloader import DataLoader
 from dataloader.bottleneck.analysis import analyse
 from dataloader.bottleneck.recorder import LoaderRecord, Times
-from dataloader.stats import Counters
+from dataloader.engine.counters import Counters
 from tests.helpers import environment, run_python, write_script
 
 COMMAND = "-m", "dataloader.bottleneck"

@@ -8,7 +8,7 @@ import dataloader as dl
 import shm
 from dataloader import orders
 from dataloader.collate.leaves import NUMPY
-from dataloader.gather import Gatherer
+from dataloader.worker.gather import Gatherer
 from tests.helpers import assert_same, flat
 
 

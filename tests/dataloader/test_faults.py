@@ -21,8 +21,8 @@ import psutil
 import pytest
 
 import dataloader as dl
-from dataloader.engine import dispatch
-from dataloader.engine.processes.channel import Channel
+from dataloader.engine import dispatcher
+from dataloader.executors.processes.channel import Channel
 from dataloader.pipes import IterableWrapper
 from shm import system
 from tests.helpers import assert_same, eventually, flat, is_gone
@@ -225,8 +225,8 @@ def test_a_kill_while_starting(start_method, tmp_path):
 
 def workers_of(loader):
     """Found without waiting for a batch."""
-    handles = loader._planner._crew._kept.executor._handles
-    return [handles[number].process.pid for number in sorted(handles)]
+    workers = loader._planner._kept.executor._workers
+    return [workers[number].pid for number in sorted(workers)]
 
 
 def test_kills_right_after_launch_while_idle_and_while_shutting_down(start_method):
@@ -340,7 +340,7 @@ def test_a_timeout_shows_the_sample_and_the_stack(start_method, tmp_path):
 
 
 def test_a_long_stall_is_logged_once(monkeypatch, caplog):
-    monkeypatch.setattr(dispatch, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(dispatcher, "STALL_SECONDS", 0.1)
     gate = multiprocessing.Event()
     opener = logging.Handler()
     opener.emit = lambda record: "sample 5" in record.getMessage() and gate.set()

@@ -9,7 +9,7 @@ import pytest
 
 import dataloader as dl
 import shm
-from dataloader.engine.processes import child
+from dataloader.executors.processes import child
 from tests.helpers import eventually, flat, run_python, write_script
 
 

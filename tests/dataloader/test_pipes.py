@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import dataloader as dl
+from dataloader.inspection.reach import walk_from
 from dataloader.pipes import IterableWrapper, IterDataPipe, Shuffler
 from dataloader.pipes.pipe import ShardingFilter, Taker
-from dataloader.seeding.search import survey
 from tests.resuming import check_resuming, through_json
 
 
@@ -199,7 +199,7 @@ def test_random_pipes_give_each_item_once_and_resume_at_every_cut(seed):
         assert sorted(load(pipe, workers)) == sorted(items)
     size, workers = max(len(items) // 4, 1), rng.choice([0, 0, 0, 2, 3])
     check_resuming(lambda: dl.DataLoader(pipe, size, num_workers=workers), epochs=2)
-    if "random" in survey({"pipe": pipe}).names:
+    if "random" in walk_from({"pipe": pipe}).names:
         return  # outside a loader, nothing makes a global generator repeat
     for cut in range(0, len(items), size):
         iterator = iter(pipe)

@@ -9,6 +9,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.pipes import IterableWrapper
+from dataloader.resume.position import IndexPosition
 from tests.helpers import flat, run_python, write_script
 from tests.resuming import check_resuming, through_json
 
@@ -155,9 +156,9 @@ def state_after(loader, batches):
 
 def test_skipped_samples_are_not_loaded_even_near_the_end_of_a_huge_epoch():
     loader = dl.DataLoader(range(10**9), 1000, True, seed=0)
-    _, state = state_after(loader, 1)
-    state["position"]["batches"] = 10**6 - 2
-    loader.load_state_dict(state)
+    next(iter(loader))
+    loader._planner.history.latest.position = IndexPosition(10**6 - 2)
+    loader.load_state_dict(state := through_json(loader.state_dict()))
     assert len(set(flat(loader))) == 2000
     assert len(json.dumps(state)) < 600
 

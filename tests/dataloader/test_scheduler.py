@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from dataloader.engine.messages import Result, Status, Task
 from dataloader.engine.scheduler import BUDGET, Scheduler
+from dataloader.worker.messages import Result, Status, Task
 
 
 def scheduler_for(count, workers=2, **options):

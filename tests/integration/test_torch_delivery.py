@@ -78,12 +78,12 @@ def test_an_error_while_pinning_comes_at_its_turn(pinned_on):
 def test_at_exit_the_thread_stops_before_persistent_workers(tmp_path):
     script = """
 import os, threading, dataloader.torch as ours
-from dataloader.engine.processes.handle import Handle
+from dataloader.executors.processes.process import WorkerProcess
 torch.Tensor.pin_memory = torch.Tensor.clone
-def dismiss(self, original=Handle.dismiss):
+def dismiss(self, original=WorkerProcess.dismiss):
     os.write(1, f"{threading.active_count()}\\n".encode())
     original(self)
-Handle.dismiss = dismiss
+WorkerProcess.dismiss = dismiss
 batches = iter(ours.DataLoader(range(99), num_workers=1, persistent_workers=True, pin_memory=True))
 next(batches)
 print(threading.active_count(), flush=True)

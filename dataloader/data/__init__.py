@@ -1,0 +1,1 @@
+"""What users build: datasets, samplers and the split among ranks."""

@@ -1,0 +1,285 @@
+"""Keeping one epoch's workers fed and alive: the I/O around the scheduler."""
+
+import logging
+import threading
+import time
+import warnings
+from dataclasses import replace
+from time import perf_counter
+
+from dataloader.engine import lifecycle
+from dataloader.engine.config import Config
+from dataloader.engine.delivery import Delivery, torch_delivery
+from dataloader.engine.planner import Plan, Planner
+from dataloader.engine.pool import WorkerPool
+from dataloader.engine.scheduler import Scheduler
+from dataloader.engine.supervision import RestartPolicy, describe_stall
+from dataloader.engine.turn import Turn
+from dataloader.engine.vetting import Ask, DealAgain, ReadMore, Vetting
+from dataloader.errors import WorkerRestartWarning, WorkerTimeoutError
+from dataloader.executors.protocol import Death
+from dataloader.resume.position import Leftovers, StreamPosition
+from dataloader.worker.messages import QUESTION, Question, Result, Status, Task, Topic
+
+logger = logging.getLogger("dataloader")
+
+STALL_SECONDS = 120.0
+"""With no `timeout`, a wait this long is logged."""
+
+_BATCH, _FATAL = int(Status.BATCH), int(Status.FATAL)
+_TICK = 0.5  # the longest single wait
+_NAP = 0.0003  # lets several brisk batches gather
+_POLL_EVERY = 0.001  # while results are in hand, look for more only this often
+
+
+class Dispatcher:
+    _vetting: Vetting
+    scheduler: Scheduler
+
+    def __init__(self, planner: Planner, config: Config, plan: Plan, turn: Turn) -> None:
+        self._planner, self._config, self._plan, self._turn = planner, config, plan, turn
+        self.source, self._job, self._workers = plan.source, config.job, config.job.num_workers
+        self._restarts = RestartPolicy(config.job, config.max_restarts)
+        self._pool: WorkerPool | None = None
+        self._delivery: Delivery | None = None
+        self._asked: dict[int, Topic] = {}  # by worker, until it has answered
+        batches = plan.progress.position.batches
+        self._replayed = 0 if config.job.stream else batches  # results below it are dropped
+        self._requests = batches + config.prefetch_factor * self._workers  # as torch counts them
+        self._polled = self._since = 0.0  # the second is when the wait began that `timeout` limits
+        self._hired: float | None = None
+        self.is_taking = self.is_cut_off = False
+        self.is_waiting = False
+        """While this is set, an exception leaves everything in order."""
+
+    def start(self, *, interrupted: bool) -> None:
+        config, planner, progress = self._config, self._planner, self._plan.progress
+        make_delivery = None
+        if config.pin_memory or config.device is not None:
+            make_delivery = torch_delivery.require().plan_delivery(config, planner.said)
+        pool = self._hire(may_keep=True)
+        self._vetting = Vetting(
+            self._job, progress, planner.findings, pool, interrupted=interrupted
+        )
+        self.scheduler = Scheduler(
+            self.source.tasks,
+            self._workers or 1,
+            config.prefetch_factor if self._workers else 1,
+            adaptive=config.adaptive and self.source.predictable and self._workers > 0,
+            in_order=config.in_order,
+            rotate=config.in_order and (self._job.stream or pool.by_worker),
+            homes=planner.findings.homes if pool.kept and config.in_order else None,
+        )
+        self._begin_all(pool)
+        if self._workers:
+            self._deal()
+            self.source.reach(self._requests)
+        if make_delivery:  # after the workers, which should not be forked from among threads
+            self._delivery = make_delivery()
+            lifecycle.registry.deliveries.add(self._delivery)
+
+    def take(self, asked: float) -> Result | None:
+        """The next result, after waiting for it. None if there is no more, or once cut off."""
+        scheduler, vetting = self.scheduler, self._vetting
+        self.is_taking, self.is_waiting, self._since = True, False, asked
+        if self._workers and asked - self._polled > _POLL_EVERY:
+            self._collect()
+        result = None
+        while result is None and not self.is_cut_off:
+            if vetting.holds_results:
+                self._vet()
+            elif (result := scheduler.pop()) is not None:
+                if 0 <= result.number < self._replayed:
+                    result, self._since = None, perf_counter()
+            elif scheduler.done:
+                break
+            else:
+                self._wait()
+        if self._workers and not self.is_cut_off:  # else nothing is read ahead
+            self._deal()
+        self._requests += 1
+        self.source.reach(self._requests)
+        if self._delivery and result and result.status == _BATCH:
+            self._delivery.prepare([result, *scheduler.upcoming(2)])
+            self._delivery.finish(result)
+        self.is_taking = False
+        return result
+
+    def _hire(self, *, may_keep: bool) -> WorkerPool:
+        began = perf_counter()
+        self._pool = self._planner.pool_for(self._config, self._turn, may_keep=may_keep)
+        self._planner.counters.starting += (perf_counter() - began) * bool(self._workers)
+        return self._pool
+
+    def _begin_all(self, pool: WorkerPool, *, again: bool = False) -> None:
+        began = perf_counter()
+        self._asked.clear()
+        self.scheduler.rotate |= self._config.in_order and self._planner.findings.by_worker()
+        for worker in range(self._workers or 1):
+            self._begin(pool, worker, again=again)
+        if self._workers:
+            self._hired = perf_counter()
+            self._planner.counters.starting += self._hired - began
+
+    def _begin(self, pool: WorkerPool, worker: int, *, again: bool) -> None:
+        plan, vetting = self._plan, self._vetting
+        epoch = replace(
+            plan.epoch, verdicts=vetting.verdicts(), report_opening=vetting.needs_opening
+        )
+        if isinstance(position := plan.progress.position, StreamPosition):
+            reader = position.of_worker(worker)
+            is_as_left = plan.is_live and reader.at_start is None
+            epoch = replace(
+                epoch, position=reader._replace(before=Leftovers()) if is_as_left else reader
+            )
+        pool.executor.begin(worker, epoch if again else replace(epoch, updates=pool.updates))
+        while pool.executor.ledgers:
+            self._planner.counters.ledgers.add(pool.executor.ledgers.pop())
+
+    def _own_pool(self) -> WorkerPool | None:
+        """None once it is released, or a newer iterator has taken it."""
+        return self._pool if self._pool and self._pool.serves(self._turn) else None
+
+    def _deal(self) -> None:
+        if (pool := self._own_pool()) and (dealt := self.scheduler.assign()):
+            if self._vetting.holds_tasks:
+                self._ask(pool, Ask(0, self._vetting.first_topic()))
+                return
+            for worker, tasks in dealt.items():
+                pool.executor.submit(worker, tasks)
+
+    def _resubmit(self, pool: WorkerPool, worker: int) -> None:
+        if not self._vetting.holds_tasks:
+            pool.executor.submit(worker, list(self.scheduler.queues[worker].values()))
+
+    def _vet(self) -> None:
+        match step := self._vetting.next_step():
+            case Ask():
+                self._deal()
+                if (pool := self._own_pool()) is None or self._ask(pool, step):
+                    self._wait()
+            case ReadMore():
+                if not all(self.scheduler.queues[:2]):
+                    self.scheduler.widen()
+                self._wait()
+            case DealAgain(new_workers, replay):
+                self.scheduler.rotate |= replay
+                self.scheduler.restart(self.source.earlier() if replay else (), self.source.again())
+                if (pool := self._own_pool()) and not new_workers:
+                    self._begin_all(pool, again=True)
+                else:
+                    self.release(healthy=False)
+                    self._begin_all(self._hire(may_keep=pool is not None))
+                self._since = perf_counter()
+
+    def _ask(self, pool: WorkerPool, ask: Ask) -> bool:
+        """False if there is no task, and so nothing to ask about."""
+        task = self.scheduler.oldest()
+        if task is None and not self._job.stream:
+            self._vetting.take_answer(ask, None)
+            return False
+        if ask.worker not in self._asked and not self._vetting.has_answer(ask):
+            keys = task.some_keys(self._job.batched) if task and not self._job.stream else ()
+            pool.executor.submit(ask.worker, [Task(QUESTION, 0, Question(ask.topic, keys))])
+            self._asked[ask.worker] = ask.topic
+        return True
+
+    def _wait(self) -> None:
+        if (pool := self._own_pool()) is None:
+            self._begin_all(pool := self._hire(may_keep=False))
+            for worker in range(self._workers):
+                self._resubmit(pool, worker)
+        self._deal()
+        if self._collect() or self._is_idle():
+            return
+        limit = self._config.timeout
+        left = min(max(self._since + limit - perf_counter(), 0), _TICK) if limit else _TICK
+        self.is_waiting = True
+        if self.scheduler.is_brisk:
+            time.sleep(_NAP)
+        is_ready = pool.executor.wait(left)
+        self.is_waiting = False
+        # The exit hook dismisses all workers before it gets to each iterator.
+        self.is_cut_off |= lifecycle.registry.exiting and threading.current_thread().daemon
+        if not (self.is_cut_off or self._collect(stalled=not is_ready) or is_ready):
+            self.is_waiting = True
+            self._check_time(pool)
+            self.is_waiting = False
+
+    def _is_idle(self) -> bool:
+        return self.scheduler.all_answered and not self._asked
+
+    def _check_time(self, pool: WorkerPool) -> None:
+        waited, limit, said = perf_counter() - self._since, self._config.timeout, self._planner.said
+        if waited < (limit or STALL_SECONDS) or (not limit and "stall" in said):
+            return
+        worker = next(iter(self._asked)) if self._asked else self.scheduler.awaited()
+        if (seen := pool.executor.locate(worker)).task == QUESTION:
+            self._since = perf_counter()  # a trial has a time limit of its own
+            return
+        stall = describe_stall(self._job, worker, seen, self.scheduler.queues[worker])
+        if limit:
+            pool.kept = False
+            raise WorkerTimeoutError(f"DataLoader timed out after {limit} seconds: {stall}")
+        said.add("stall")
+        logger.warning("no batch for %.0f seconds: %s", waited, stall)
+
+    def _collect(self, *, stalled: bool = False) -> bool:
+        """True if anything has happened."""
+        pool, scheduler, vetting = self._own_pool(), self.scheduler, self._vetting
+        if pool is None or self._is_idle():
+            return False
+        events = pool.executor.collect(stalled=stalled)
+        self._polled = perf_counter()
+        for event in events:
+            if isinstance(event, Death):
+                self._replace(pool, event)
+            elif event.number == QUESTION:
+                ask, self._since = Ask(event.worker, self._asked.pop(event.worker)), self._polled
+                vetting.take_answer(ask, event.value if event.status == _BATCH else None)
+            else:
+                scheduler.finish(event)
+                if event.notes or event.status == _FATAL:
+                    vetting.heed(event)
+                    pool.set_by_hook.update(event.notes.set_by_hook if event.notes else ())
+                    scheduler.rotate |= self._config.in_order and self._planner.findings.by_worker()
+                if self._hired:
+                    began = min(event.began, self._polled)
+                    self._planner.counters.starting += max(began - self._hired, 0)
+                    self._hired = None
+        if scheduler.all_answered and not (pool.kept or self._job.stream or vetting.holds_results):
+            pool.executor.dismiss()  # they can end while the last batches are used
+        return bool(events)
+
+    def _replace(self, pool: WorkerPool, death: Death) -> None:
+        worker = death.worker
+        message = self._restarts.examine(death, self.scheduler.queues[worker])
+        self._planner.counters.restarts += 1
+        if self._job.stream:  # it goes on from the last batch that was delivered
+            self.scheduler.take_back(worker)
+        self._asked.pop(worker, None)
+        self._begin(pool, worker, again=True)
+        if ask := self._vetting.lose(worker, message):
+            self._ask(pool, ask)
+        self._resubmit(pool, worker)
+        warnings.warn(f"{message}, and its batches are loaded again.", WorkerRestartWarning, 2)
+
+    def cut_off(self) -> None:
+        """From another thread or a signal handler: make `take` return."""
+        self.is_cut_off = True
+        if pool := self._own_pool():
+            pool.kept = False
+            pool.executor.dismiss()
+
+    def release(self, *, healthy: bool) -> None:
+        """Stop the workers, or hand persistent ones back."""
+        if pool := self._pool:
+            began = perf_counter()
+            pool.release(self._turn, healthy=healthy)
+            self._pool = None
+            self._planner.counters.starting += (perf_counter() - began) * bool(self._workers)
+
+    def close(self, *, healthy: bool) -> None:
+        if self._delivery:
+            self._delivery.close()
+        self.release(healthy=healthy)

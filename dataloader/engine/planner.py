@@ -1,0 +1,245 @@
+"""What lasts from one epoch to the next: the history, the seeds and the persistent workers."""
+
+import contextlib
+import functools
+import threading
+from dataclasses import replace
+from typing import NamedTuple
+
+from dataloader.data.datasets import call_set_epoch, torch_data
+from dataloader.engine import lifecycle, tasks
+from dataloader.engine.config import Config
+from dataloader.engine.counters import Counters
+from dataloader.engine.layout import first_states, layout_of, length_of
+from dataloader.engine.pool import WorkerPool
+from dataloader.engine.turn import Turn
+from dataloader.engine.vetting import Findings
+from dataloader.executors.processes.executor import ProcessExecutor
+from dataloader.executors.protocol import Backend
+from dataloader.resume import checksums_v1, fitting, format
+from dataloader.resume.position import (
+    History,
+    IndexPosition,
+    Leftovers,
+    Progress,
+    ReaderPosition,
+    Standing,
+    StreamPosition,
+    Upcoming,
+)
+from dataloader.seeding.catalog import Catalog
+from dataloader.seeding.generators import draw_seed
+from dataloader.seeding.seeds import derive, epoch_step
+from dataloader.worker.managed import ManagedStream
+from dataloader.worker.messages import Epoch
+from shm.forks import WeakList
+
+
+class Plan(NamedTuple):
+    """One epoch, ready to run."""
+
+    progress: Progress
+    source: tasks.TaskSource
+    epoch: Epoch
+    is_live: bool
+    """Whether workers that live on are still as the epoch before left them."""
+
+
+class Planner:
+    def __init__(self, seed: int | None, backend: Backend | None) -> None:
+        self.history = History(seed)
+        self.catalog, self.findings, self.counters = Catalog(), Findings(), Counters()
+        self.said: set[str] = set()
+        """What the loader has told the user already, so that it says each thing once."""
+        self._backend = backend
+        self._announce: int | None = None  # an epoch that `set_epoch` has given since the last pass
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.iterators: WeakList[lifecycle.Closable] = WeakList()
+        self._kept: WorkerPool | None = None
+        self._length: tuple[Progress | None, int | None] = None, None  # users' code may be slow
+        self._lock = threading.RLock()
+        lifecycle.after_fork.add(self)
+
+    def renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | dict.fromkeys(("iterators", "_kept", "_lock"))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def set_epoch(self, config: Config, epoch: int) -> None:
+        self._announce_epoch(config, epoch)
+        self.history = self.history.choose(epoch)
+
+    def _announce_epoch(self, config: Config, epoch: int) -> None:
+        seen: set[int] = set()
+        for part in (config.index_sampler, config.job.dataset):
+            call_set_epoch(part, epoch, seen)
+        self._announce = epoch
+
+    def snapshot(self, config: Config) -> History:
+        """The history as it is now. It is cheap, and later batches leave it as it is."""
+        self.ensure_seed(config)
+        history = self.history
+        if history.loaded:
+            return history
+        if (latest := history.latest) is not None:
+            if self._length[0] is not latest:
+                self._length = latest, length_of(config.length)
+            latest, position = replace(latest), latest.position
+            if position.standing == Standing.OPEN and position.batches == self._length[1]:
+                latest.position = position._replace(standing=Standing.AT_LENGTH)
+        layout = history.layout or layout_of(config)
+        return history._replace(latest=latest, layout=layout, origins=self.catalog.origins or None)
+
+    def save(self, config: Config) -> format.Saved:
+        return format.save(self.snapshot(config))
+
+    def load(self, config: Config, state: object) -> None:
+        layout_v1 = functools.partial(layout_of, config, checksums_v1.describe_sequence)
+        history = format.load(state, layout_of(config), layout_v1)
+        fitted = self._fit(config, history)
+        self.close_workers()
+        self.history = history
+        self.catalog.load(fitted.origins or {}, config.job.reach(shallow=True))
+        latest = fitted.latest
+        if latest and not config.job.stream and latest.position.standing == Standing.FINISHED:
+            tasks.wind_through(config, self.epoch_generator(config), latest)
+        if history.chosen is not None:
+            self._announce_epoch(config, history.chosen)
+
+    def _fit(self, config: Config, history: History) -> History:
+        theirs, ours = history.first_states, functools.cache(lambda: first_states(config))
+
+        def is_common(name: str) -> bool:
+            if theirs is None or tasks.is_kept_in_step(config):  # only one's own is sure to be safe
+                return not (config.job.stream or tasks.is_stock(config)) or name.endswith(".epoch")
+            return name not in theirs or theirs[name] == ours().get(name)
+
+        fitted = fitting.fit(history, layout_of(config), is_common)
+        return fitted if fitted.seed == history.seed else fitted._replace(seed=config.seed)
+
+    def upcoming(self, config: Config) -> list[Progress | None]:
+        """The epochs that `iter()` tries in turn, until one has a batch. None is a new one."""
+        history = self.history
+        if not history.loaded or history.latest is None or history.upcoming == Upcoming.NEXT:
+            return [None]
+        fitted = self._fit(config, history)
+        assert fitted.latest is not None and fitted.layout is not None
+        rest = [] if fitted.latest.position.standing == Standing.FINISHED else [fitted.latest]
+        # One rank's share may be used up before the epoch is.
+        is_all = history.upcoming == Upcoming.ONLY_REST or (rest and fitted.layout.distributed)
+        return [*rest] if is_all else [*rest, None]
+
+    def begin(self, config: Config, progress: Progress | None) -> Plan:
+        """Make `progress`, or a new epoch, the latest."""
+        with self._lock:
+            history, layout = self.history, layout_of(config)
+            is_live = not history.loaded and progress is None
+            history = self._fit(config, history) if history.loaded else history
+            if history.first_states is None and layout.world_size > 1:
+                history = history._replace(first_states=first_states(config))
+            if progress is None:
+                progress = self._new_epoch(config, history)
+                history = history._replace(next_epoch=history.next_epoch + 1)
+            elif progress.position.batches:
+                self.catalog.keep_origins()
+            self.history = history._replace(
+                latest=progress, layout=layout, upcoming=Upcoming.REST_OR_NEXT, loaded=False
+            )
+            self.ensure_seed(config)
+            return Plan(progress, *self.open(config, progress), is_live)
+
+    def make_latest(self, progress: Progress) -> None:
+        """Of two live iterators, `state_dict()` describes the one that has delivered last."""
+        with self._lock:
+            self.history = self.history._replace(latest=progress)
+
+    def _new_epoch(self, config: Config, history: History) -> Progress:
+        job, before = config.job, history.latest and history.latest.position
+        if not job.stream:
+            return Progress(history.next_epoch, IndexPosition())
+        left = [Leftovers()] * (job.num_workers or 1)
+        if isinstance(before, StreamPosition) and (job.persistent or not job.num_workers):
+            left = [*(reader.leftovers() for reader in before.readers), *left][: len(left)]
+        position = StreamPosition(tuple(ReaderPosition(before=one) for one in left))
+        return Progress(history.next_epoch, position)
+
+    def ensure_seed(self, config: Config) -> None:
+        if self.history.seed is None and not self.history.loaded:
+            self.history = self.history._replace(seed=draw_seed(config.generator))
+
+    def epoch_generator(self, config: Config) -> object:
+        """The generator that each epoch draws from, if any does."""
+        return None
+
+    def open(self, config: Config, progress: Progress) -> tuple[tasks.TaskSource, Epoch]:
+        """An epoch's tasks and its seeds."""
+        assert self.history.seed is not None
+        source = self.source(config, progress)
+        return source, self.epoch(config, progress, self.history.seed, progress.epoch)
+
+    def source(self, config: Config, progress: Progress) -> tasks.TaskSource:
+        if isinstance(position := progress.position, IndexPosition):
+            seed = self.history.seed
+            seed = None if seed is None else derive("order", seed, progress.epoch)
+            return tasks.open_source(config, seed, self.epoch_generator(config), progress)
+        if not isinstance(pipe := config.job.dataset, ManagedStream):
+            return tasks.StreamSource(position.turn, predictable=False)
+        if (rest := pipe.announce_pass()) and not position.batches:
+            progress.rest = rest
+        return tasks.StreamSource(position.turn, predictable=pipe.survives_a_crash())
+
+    def epoch(self, config: Config, progress: Progress, seed: int, count: int) -> Epoch:
+        """`count` tells this epoch from the others that have the same `seed`."""
+        layout, chosen = self.history.layout, self.history.chosen
+        assert layout is not None
+        is_alone = layout.world_size == 1
+        own = derive(seed, progress.skipped), epoch_step(count)  # a new world counts from 0 again
+        is_known = is_alone or config.seed is not None or progress.released
+        torch = torch_data.get()
+        return Epoch(
+            number=progress.epoch,
+            chosen=chosen,
+            seed=own[0],
+            step=own[1],
+            base_seed=derive(seed, count, layout.rank),
+            # Only what the user has said is sure to be the same on all ranks.
+            shared_seed=derive(seed, count) if is_alone else derive(config.seed or 0, chosen or 0),
+            pipe_seed=own if is_known else (0, epoch_step(progress.epoch)),
+            rank=layout.rank,
+            world_size=layout.world_size,
+            shuffle=config.shuffle,
+            rest=progress.rest,
+            released=progress.released,
+            torch_ranks=(torch and torch.ranks()) or (0, 1),
+        )
+
+    def pool_for(self, config: Config, user: Turn, *, may_keep: bool) -> WorkerPool:
+        """The persistent workers if they are free and fit, and else new ones."""
+        keeps = may_keep and config.job.persistent
+        local = functools.partial(ProcessExecutor, context=config.context)
+        with self._lock:
+            announce, self._announce = self._announce, None
+            if keeps and self._kept and self._kept.pass_to(user, config.job, announce):
+                return self._kept
+            make_executor = self._backend.make_executor if self._backend else local
+            pool = WorkerPool(config.job, make_executor, user, kept=keeps)
+            self._kept = pool if keeps else self._kept
+            return pool
+
+    def close_workers(self) -> None:
+        with contextlib.ExitStack() as stack:
+            kept, self._kept = self._kept, None
+            for part in [*filter(None, [kept]), *self.iterators]:  # in reverse order
+                stack.callback(part.close)
+
+    def close(self) -> None:
+        self.close_workers()
+        if self._backend is not None:
+            self._backend.close()

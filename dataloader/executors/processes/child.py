@@ -1,0 +1,144 @@
+"""The life of a worker process."""
+
+import contextlib
+import functools
+import gc
+import io
+import os
+import select
+import signal
+import socket
+from collections import deque
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from time import perf_counter
+from typing import Any
+
+from dataloader.executors.processes.channel import BEGIN, RESULT, SEGMENT, Channel
+from dataloader.executors.processes.status_page import OFFSET, PASS, TASK, StatusPage
+from dataloader.inspection.reach import Reach
+from dataloader.worker import files, native_threads
+from dataloader.worker.managed import ManagedStream, seems_to_split
+from dataloader.worker.messages import Job, Task
+from dataloader.worker.shipping import unpack
+from dataloader.worker.wire import Responder, blocks_of
+from shm import system
+from shm.parcel import Packed
+
+TRIM_SECONDS = 2.0
+"""Pages of the arena that stay unused for one to two such periods are given back."""
+
+
+@dataclass
+class Inheritance:
+    """What a forked worker needs, all of which its parent has worked out already."""
+
+    job: Job
+    found: Reach
+    libraries: list[Any]
+    file_offsets: dict[int, int]
+
+
+def main(
+    payload: Inheritance | Packed,
+    number: int,
+    end: socket.socket,
+    lifeline: Connection,
+    status: StatusPage,
+) -> None:
+    channel = Channel(end)
+    _leave_the_terminal()
+    status.attend()
+    with contextlib.suppress(EOFError, ConnectionError):
+        first: list[Any] = []
+        while not first:
+            first = channel.receive(wait=True)
+        # The parent has armed it by now, for this process alone. Widen it to the descendants.
+        system.kill_on_hangup(lifeline.fileno(), -os.getpid())
+        responder = Responder(functools.partial(_settle, payload), number, status.cells[OFFSET:])
+        _Server(responder, channel, status).serve(first)
+
+
+def _leave_the_terminal() -> None:
+    """Form a process group, which Ctrl-C does not reach and which one signal can end."""
+    os.setpgid(0, 0)
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGTTIN, signal.SIGTTOU):  # they would stop a background group for good
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass on to subprocesses
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
+def files_in(reach: Reach) -> list[io.IOBase]:
+    return [one for one in reach.having("readinto").values() if isinstance(one, io.IOBase)]
+
+
+def _settle(payload: Inheritance | Packed) -> tuple[Job, Reach]:
+    if isinstance(payload, Packed):
+        return unpack(payload.load())
+    gc.freeze()  # a collection would write to every inherited object, and so copy its page
+    native_threads.limit(payload.libraries)
+    job, found = payload.job, payload.found
+    # A stream that picks its own part would miss whatever other workers have read.
+    picks = not job.stream or isinstance(job.dataset, ManagedStream) or seems_to_split(found)
+    files.inherit(
+        payload.file_offsets, files_in(found), picks=picks, has_hook=bool(job.worker_init_fn)
+    )
+    return payload.job, payload.found
+
+
+class _Server:
+    def __init__(self, responder: Responder, channel: Channel, status: StatusPage) -> None:
+        self._responder, self._arena = responder, responder.arena
+        self._channel, self._cells = channel, status.cells
+        self._tasks: deque[Task] = deque()
+        self._pass = 0
+        self._trimmed = perf_counter()
+
+    def serve(self, messages: list[Any]) -> None:
+        while True:
+            for message in messages:
+                self._take(*message)
+            lent = self._tasks and self._answer(self._tasks.popleft())
+            if self._tasks:
+                # Blocks may have come back, and reusing them keeps the working set small.
+                messages = self._channel.receive(wait=False) if lent else []
+            else:
+                messages = self._wait()
+
+    def _take(self, kind: int, *fields: Any) -> None:
+        if kind == BEGIN:
+            self._pass, epoch = fields
+            self._tasks.clear()
+            self._responder.begin(epoch)
+        else:
+            returns, tasks = fields
+            for place, emptied in returns:
+                self._arena.take_back(place, emptied)
+            self._tasks.extend(map(Task._make, tasks))
+
+    def _wait(self) -> list[Any]:
+        if self._arena.in_use():
+            poller = select.poll()
+            poller.register(self._channel.socket, select.POLLIN)
+            while not poller.poll(TRIM_SECONDS * 1000) and self._arena.trim():
+                pass
+        return self._channel.receive(wait=True)
+
+    def _answer(self, task: Task) -> bool:
+        """True if the answer lent a block."""
+        cells = self._cells
+        if cells[PASS] != self._pass:
+            return False
+        cells[TASK] = task.number
+        answer = self._responder.answer(task)
+        while self._arena.opened:
+            segment, size = self._arena.opened.pop(0)
+            self._channel.send((SEGMENT, size), segment.fd)
+        self._channel.send((RESULT, self._pass, answer))
+        cells[TASK] = cells[OFFSET] = -1
+        if (now := perf_counter()) - self._trimmed > TRIM_SECONDS:
+            self._trimmed = now
+            self._arena.trim()
+        return bool(blocks_of(answer))

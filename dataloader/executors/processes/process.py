@@ -1,0 +1,120 @@
+"""The parent's end of one worker process."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from dataloader.errors import add_note
+from dataloader.executors.processes.channel import BEGIN, SEGMENT, TASKS, Channel
+from dataloader.executors.processes.status_page import PASS, StatusPage
+from dataloader.worker.messages import Epoch, Result, Task
+from dataloader.worker.wire import blocks_of, open_answer
+from shm.leases import Ledger
+
+_ASK_SECONDS, _TERMINATE_SECONDS = 1.0, 0.4
+
+
+class WorkerProcess:
+    process: Any
+
+    def __init__(self, number: int, channel: Channel, lifeline: Connection) -> None:
+        self.number, self.channel = number, channel
+        self.status = StatusPage()
+        self.ledger = Ledger()
+        self._lifeline = lifeline  # the kernel kills the worker when this end closes
+        self._pass = 0
+        self._code: int | None = None
+        self._dismissed: float | None = None
+
+    @property
+    def pid(self) -> int:
+        return int(self.process.pid)
+
+    def begin(self, epoch: Epoch) -> None:
+        self._pass += 1
+        self.status.cells[PASS] = self._pass
+        self.ledger.wake()
+        self.channel.post((BEGIN, self._pass, epoch))
+
+    def submit(self, tasks: list[Task]) -> None:
+        """Free blocks go along."""
+        try:
+            self.channel.post((TASKS, self.ledger.returns(), list(map(tuple, tasks))))
+        except Exception as error:
+            add_note(error, "Raised while sending the sampler's indices to a worker.")
+            raise
+
+    def rest(self) -> None:
+        self._pass += 1
+        self.status.cells[PASS] = self._pass
+        with contextlib.suppress(EOFError):  # the next epoch will find that out
+            while self._drop(self.channel.receive(wait=False)):
+                pass
+        self.ledger.rest()
+        self.submit([])
+
+    def _drop(self, messages: list[Any]) -> bool:
+        self._read(messages)
+        return bool(messages)
+
+    def receive(self) -> list[Result]:
+        return self._read(self.channel.receive(wait=False))
+
+    def _read(self, messages: list[Any]) -> list[Result]:
+        results = []
+        for message in messages:
+            if message[0] == SEGMENT:
+                self.ledger.attach(self.channel.descriptors[0], message[1])
+                os.close(self.channel.descriptors.popleft())
+            elif message[1] == self._pass:
+                results.append(open_answer(message[2], self.number, self.ledger.lease))
+            else:
+                for place in blocks_of(message[2]):  # of an abandoned pass: the lease ends at once
+                    self.ledger.lease(place)
+        return results
+
+    def dismiss(self) -> None:
+        if self._dismissed is None:
+            self._dismissed = time.monotonic()
+            self.status.cells[PASS] = -1
+            with contextlib.suppress(OSError):
+                self.channel.socket.shutdown(socket.SHUT_RDWR)  # also wakes a waiting thread
+
+    def join_or_terminate(self) -> None:
+        if self._code is None and not self._ends_within(_ASK_SECONDS):
+            self._signal(signal.SIGTERM)
+
+    def join_or_kill(self) -> int:
+        """Free everything, and return the exit code."""
+        if self._code is None:
+            self._ends_within(_ASK_SECONDS + _TERMINATE_SECONDS)
+            self._signal(signal.SIGKILL)  # for the processes that it started, if not for itself
+            self.process.join()
+            self._code = self.process.exitcode or 0
+        with contextlib.suppress(ValueError):  # the program ignores SIGCHLD, or has reaped it
+            self.process.close()
+        for end in (self.channel, self._lifeline, self.status.segment, self.ledger):
+            end.close()
+        return self._code
+
+    def _ends_within(self, seconds: float) -> bool:
+        """Counted from the dismissal, so all workers share one deadline."""
+        assert self._dismissed is not None
+        self.process.join(max(self._dismissed + seconds - time.monotonic(), 0))
+        return not self.is_alive()
+
+    def is_alive(self) -> bool:
+        return self.process.exitcode is None and psutil.pid_exists(self.process.pid)
+
+    def _signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+        if self.is_alive():  # it may not have formed its group yet
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)

@@ -1,0 +1,1 @@
+"""Where a run stands, and the saved form of that."""

@@ -1,0 +1,114 @@
+"""Fitting a loaded history to a loader that may have another layout, or be on another rank."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from dataloader.errors import CheckpointError
+from dataloader.resume.position import (
+    History,
+    IndexPosition,
+    Layout,
+    Leftovers,
+    Progress,
+    ReaderPosition,
+    Standing,
+    States,
+    StreamPosition,
+    Upcoming,
+)
+from dataloader.seeding.seeds import derive
+
+_MID_EPOCH = "pipe", "subset", "sampler", "batch_size", "drop_last", "workers", "distributed"
+_ADVICE = {
+    "pipe": ". Use the same steps, on a source that is sorted.",
+    "subset": ". Give random_split a generator with a seed.",
+}
+
+
+def fit(history: History, layout: Layout, is_common: Callable[[str], bool]) -> History:
+    """A copy that can be taken up, or `CheckpointError`.
+
+    `is_common` tells by its name whether a generator began alike here and on the rank that saved.
+    """
+    saved, progress = history.layout, history.latest
+    assert saved is not None
+    _require_same(saved, layout, "stream", "length")
+    if progress is not None:
+        progress = replace(progress, recording=progress.recording[:], orders=progress.orders.copy())
+        if saved._replace(rank=layout.rank) != layout:
+            _change_layout(progress, saved, layout, is_left=history.upcoming == Upcoming.NEXT)
+        if saved.rank != layout.rank:
+            _take_over(progress, layout, is_common)
+    if saved.rank != layout.rank:
+        history = history._replace(seed=None, origins=None, first_states=None)
+    return history._replace(latest=progress, layout=layout)
+
+
+def _require_same(saved: Layout, layout: Layout, *names: str) -> None:
+    for name in names:
+        if (then := getattr(saved, name)) != (now := getattr(layout, name)):
+            label = {"length": "dataset length", "workers": "num_workers"}.get(name, name)
+            when = "" if name in ("stream", "length") else " in mid-epoch"
+            raise CheckpointError(
+                f"the state was saved{when} with {label} {then!r}, but this loader has {now!r}"
+                + _ADVICE.get(name, "")
+            )
+
+
+def _change_layout(progress: Progress, saved: Layout, layout: Layout, *, is_left: bool) -> None:
+    position = progress.position
+    if is_left or position.standing != Standing.OPEN:  # keep only what holds under any layout
+        if isinstance(position, IndexPosition):
+            progress.position = IndexPosition(0, Standing.FINISHED, sampler=position.sampler)
+        else:
+            readers = (ReaderPosition(),) * (layout.workers or 1)
+            progress.position, progress.reseeded = (
+                StreamPosition(readers, 0, Standing.FINISHED),
+                None,
+            )
+    elif isinstance(position, IndexPosition) and saved.distributed and layout.distributed:
+        # Ranks take turns along one order, so in step they have seen exactly a prefix of it.
+        same_world = saved.world_size == layout.world_size
+        _require_same(saved, layout, "subset", "sampler", *(_MID_EPOCH if same_world else ()))
+        _require_in_order(position)
+        progress.skipped += position.batches * (saved.batch_size or 1) * saved.world_size
+        progress.position = IndexPosition()
+    else:
+        _require_same(saved, layout, *_MID_EPOCH, "world_size")
+
+
+def _require_in_order(position: IndexPosition) -> None:
+    if position.ahead and position.standing != Standing.FINISHED:
+        raise CheckpointError("with in_order=False, each rank has to load a state of its own")
+
+
+def _take_over(progress: Progress, layout: Layout, is_common: Callable[[str], bool]) -> None:
+    """Ranks are in step, so the count of batches holds for all. Other things may be one rank's."""
+
+    def shared(states: States) -> States:
+        return {
+            n: state for n, state in states.items() if not n.startswith("hook:") and is_common(n)
+        }
+
+    position, progress.borrowed, progress.orders = progress.position, True, {}
+    if progress.seed is not None and not (is_common("torch") and is_common("loader")):
+        progress.seed = derive(progress.seed, layout.rank)
+    if isinstance(position, IndexPosition):
+        _require_in_order(position)
+        recording, progress.recording = progress.recording, list(map(shared, progress.recording))
+        if recording != progress.recording:
+            progress.position = position._replace(sampler=position.sampler._replace(state=None))
+        return
+    is_over = position.standing == Standing.FINISHED
+    readers = tuple(
+        ReaderPosition(
+            ended=is_over,
+            at_start=None if progress.released else reader.at_start and shared(reader.at_start),
+            at_end=reader.at_end and shared(reader.at_end) if is_over else None,
+            changed_by=reader.changed_by,
+            before=Leftovers(set_up_by=reader.before.set_up_by),
+        )
+        for reader in position.readers
+    )
+    to_discard = 0 if is_over else position.batches
+    progress.position = StreamPosition(readers, position.batches, position.standing, 0, to_discard)
