@@ -1,8 +1,5 @@
 """The loader's own exceptions and warnings."""
 
-import inspect
-import itertools
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,21 +17,6 @@ def private_name(owner: object, name: str) -> Any:
             f"{where} has no {name} any more, so this release of it is not supported"
         )
     return getattr(owner, name)
-
-
-def raise_if_interrupt(error: BaseException) -> None:
-    """What a signal handler raises says nothing about the code that it has interrupted.
-
-    A handler shows in the traceback as a function that was handed its caller's frame.
-    """
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for caller, frame in itertools.pairwise(frames):
-        arguments = inspect.getargvalues(frame)
-        given = [arguments.locals.get(name) for name in arguments.args]
-        if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
-            given += rest
-        if id(caller) in map(id, given):
-            raise error
 
 
 class CollateError(ValueError, RuntimeError):

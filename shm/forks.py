@@ -4,7 +4,6 @@ Forks are numbered. Memory that was in use from `generation` g to h is visible t
 forks g to h - 1, so it is free for other uses at once if g == h, and otherwise when they end.
 """
 
-import contextlib
 import functools
 import itertools
 import os
@@ -22,22 +21,14 @@ generation = 0
 _keys = itertools.count()
 
 
-class Lock:
-    """A re-entrant lock that is free in a forked child, whichever thread held it in the parent."""
+def new_lock() -> threading.RLock:
+    """A lock that is free in a forked child, whichever thread held it in the parent.
 
-    def __init__(self) -> None:
-        self._renew()
-        os.register_at_fork(after_in_child=self._renew)
-
-    def _renew(self) -> None:
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        with contextlib.suppress(RuntimeError):  # it was renewed inside the block
-            self._lock.release()
+    It is not wrapped, since an interrupt in a wrapper's `__exit__` would leave it held.
+    """
+    lock = threading.RLock()
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+    return lock
 
 
 class WeakList(Generic[T]):
@@ -78,7 +69,7 @@ class Witness:
 
 
 _witnesses: WeakList[Witness] = WeakList()
-_polling = Lock()
+_polling = new_lock()
 
 
 def sweep() -> None:

@@ -160,7 +160,7 @@ class Ledger:
 
 
 _ledgers: forks.WeakList[Ledger] = forks.WeakList()
-_lock = forks.Lock()
+_lock = forks.new_lock()
 
 
 def _isolate_ledgers() -> None:

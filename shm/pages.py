@@ -135,7 +135,7 @@ class Packing:
         return region
 
 
-_lock = forks.Lock()
+_lock = forks.new_lock()
 # Regions, not storages: an export keeps its region alive, but not its storage.
 _shared: weakref.WeakSet[Region] = weakref.WeakSet()
 

@@ -39,7 +39,7 @@ _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
 def number_classes(classes: Iterable[type]) -> dict[str, int]:
-    """Number classes for a `Packer`, so that local ones come back as themselves, not as copies."""
+    """Number classes for a `BlockPickler`, so that local ones come back as themselves."""
     by_name: dict[str, set[int]] = {}
     for cls in classes:
         _classes[id(cls)] = cls
@@ -72,7 +72,7 @@ class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-class Packer:
+class BlockPickler:
     """Turns objects into packets, in two steps: `pickle`, drop the object, then `seal`.
 
     Between the two, a block that is still in use here shows itself. It is copied instead of lent,

@@ -25,7 +25,7 @@ _OWN_PAGES = 64 << 10
 _CROWD = 1024  # shared regions; until then, each storage that moves for workers gets its own pages
 # Kept apart because workers map the second kind copy-on-write, a page at a time.
 _packed_for_user, _packed_for_workers = Packing(), Packing()
-_moving = forks.Lock()
+_moving = forks.new_lock()
 # So that a storage that arrives twice, or comes back, is one object.
 _shared: weakref.WeakValueDictionary[tuple[object, int], "Storage"] = weakref.WeakValueDictionary()
 

@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import itertools
 import math
 import mmap
 import os
 import signal
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -122,6 +123,14 @@ def keep_freed_memory() -> None:
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
         _libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def save_signal_actions(numbers: Iterable[int]) -> Iterator[object]:
+    """What the signals do now, as C sees it. Exhausting the result puts that back."""
+    saved = [(number, ctypes.create_string_buffer(256), None) for number in numbers]
+    for number, action, _ in saved:
+        _libc.sigaction(number, None, action)
+    return itertools.starmap(_libc.sigaction, saved)
 
 
 def kill_on_hangup(read_end: int, target: int) -> None:

@@ -57,7 +57,7 @@ def imports_by_module():
 
 LAYERS = [  # from the bottom
     "shm",
-    "bridge errors stats",
+    "bridge errors interrupts stats",
     "inspection",
     "seeding",
     "collate",

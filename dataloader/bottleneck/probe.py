@@ -20,7 +20,7 @@ SLOWEST = 5
 
 _ONE_FOR_ALL_THREADS = sys.version_info >= (3, 12)
 _running: defaultdict[int, list[cProfile.Profile]] = defaultdict(list)
-_lock = forks.Lock()
+_lock = forks.new_lock()
 
 
 def _stack() -> list[cProfile.Profile]:

@@ -22,7 +22,7 @@ from dataloader.engine.dispatcher import Dispatcher
 from dataloader.engine.planner import Planner
 from dataloader.engine.turn import Turn, new_token
 from dataloader.errors import CheckpointError, DisagreementError, WorkerError
-from dataloader.executors.interrupts import call_when_dropped
+from dataloader.interrupts import call_when_dropped
 from dataloader.resume.position import Position, Progress, Standing, StreamPosition
 from dataloader.worker.messages import Notes, Result, Status
 
@@ -31,7 +31,7 @@ logger = logging.getLogger("dataloader")
 _BATCH, _ERROR = int(Status.BATCH), int(Status.ERROR)
 
 
-class Phase(enum.Enum):
+class IteratorPhase(enum.Enum):
     READY = enum.auto()
     BUSY = enum.auto()
     """Inside `__next__`, or interrupted there."""
@@ -40,7 +40,7 @@ class Phase(enum.Enum):
     LOST = "was interrupted"
 
 
-_READY, _BUSY = Phase.READY, Phase.BUSY
+_READY, _BUSY = IteratorPhase.READY, IteratorPhase.BUSY
 
 
 class BatchIterator(Iterator[Any]):
@@ -92,7 +92,7 @@ class BatchIterator(Iterator[Any]):
         try:
             found = self._find_next(asked)
         except (CheckpointError, DisagreementError, WorkerError):
-            self._end(Phase.ENDED, healthy=False)
+            self._end(IteratorPhase.ENDED, healthy=False)
             raise
         if found is None:
             self._account(asked)
@@ -110,7 +110,7 @@ class BatchIterator(Iterator[Any]):
             dispatcher = self._dispatcher or self._begin(self._upcoming.pop(0))
             progress, result = self._progress, dispatcher.take(asked)
             if dispatcher.is_cut_off:
-                self._end(Phase.CLOSED, healthy=False)
+                self._end(IteratorPhase.CLOSED, healthy=False)
                 break
             position = progress.position
             if result is None or self._is_past_its_end(result):
@@ -162,13 +162,13 @@ class BatchIterator(Iterator[Any]):
             dispatcher.close(healthy=False)
             self._begin(self._progress, interrupted=True)
             return
-        self._end(Phase.LOST, healthy=False)
+        self._end(IteratorPhase.LOST, healthy=False)
         self._stop()
 
     def _stop(self) -> NoReturn:
         skipped, self._skipped = self._skipped, None
-        self._end(Phase.ENDED, healthy=True)
-        if self._phase is not Phase.ENDED:
+        self._end(IteratorPhase.ENDED, healthy=True)
+        if self._phase is not IteratorPhase.ENDED:
             if lifecycle.registry.exiting and threading.current_thread().daemon:
                 raise SystemExit  # ends the thread in silence
             raise RuntimeError(
@@ -185,7 +185,7 @@ class BatchIterator(Iterator[Any]):
         try:
             if result.status == Status.FATAL:
                 self._skipped = None
-                self._end(Phase.ENDED, healthy=False)
+                self._end(IteratorPhase.ENDED, healthy=False)
             else:
                 self._failed, self._phase = position, _READY
             raise result.value
@@ -215,7 +215,7 @@ class BatchIterator(Iterator[Any]):
             self._close_dispatcher()  # so that no code has to run when this object dies
             self._dispatcher = None
 
-    def _end(self, phase: Phase, *, healthy: bool) -> None:
+    def _end(self, phase: IteratorPhase, *, healthy: bool) -> None:
         if self._phase in (_READY, _BUSY):
             self._phase = phase
         self._let_go(healthy=healthy)
@@ -231,7 +231,10 @@ class BatchIterator(Iterator[Any]):
                 self._turn.take(token, 1.6 * bool(self._config.job.num_workers))
                 return
             is_over = self._progress.position.standing == Standing.FINISHED
-            self._end(Phase.ENDED if is_over else Phase.CLOSED, healthy=self._phase is _READY)
+            self._end(
+                IteratorPhase.ENDED if is_over else IteratorPhase.CLOSED,
+                healthy=self._phase is _READY,
+            )
         finally:
             self._turn.leave(token)
 

@@ -6,8 +6,8 @@ from typing import Any
 from dataloader.data.ranks import find_ranks
 from dataloader.engine import tasks
 from dataloader.engine.config import Config
-from dataloader.errors import raise_if_interrupt
 from dataloader.inspection.trail import describe_sequence
+from dataloader.interrupts import raise_if_interrupt
 from dataloader.resume.position import Layout
 from dataloader.seeding.catalog import FEW, held_by
 from dataloader.seeding.generators import global_rngs, require_rng

@@ -4,8 +4,8 @@ import itertools
 from array import array
 from collections.abc import Iterable, Iterator
 
-from dataloader.errors import raise_if_interrupt
 from dataloader.inspection.digest import digest
+from dataloader.interrupts import raise_if_interrupt
 from dataloader.worker.messages import Result, Status, Task
 
 BUDGET = 128 << 20

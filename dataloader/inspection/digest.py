@@ -15,7 +15,7 @@ from zlib import crc32
 
 import numpy as np
 
-from dataloader.errors import raise_if_interrupt
+from dataloader.interrupts import raise_if_interrupt
 from shm import Tensor
 from shm.segment import address_of, root_of
 

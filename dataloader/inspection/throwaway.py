@@ -15,6 +15,7 @@ from typing import Generic, NamedTuple, NoReturn, TypeVar
 
 import psutil
 
+from dataloader.interrupts import undisturbed
 from shm import system
 
 T = TypeVar("T")
@@ -36,7 +37,8 @@ def observe(work: Callable[[], Iterable[T]], *, sealed: bool = False) -> Observe
 
     A `sealed` one may not reach out either, lest it take items from a live stream for good.
     """
-    with contextlib.ExitStack() as stack:
+
+    def start() -> tuple[Connection, int]:
         (reader, writer), (lifeline, held) = (_pipe(stack) for _ in range(2))
         with warnings.catch_warnings(action="ignore"):  # of a fork among threads: a hang is handled
             pid = os.fork()
@@ -47,7 +49,13 @@ def observe(work: Callable[[], Iterable[T]], *, sealed: bool = False) -> Observe
             _run(work, writer, lifeline)
         stack.callback(_end, pid)
         writer.close()
-        return _listen(reader, pid)
+        return reader, pid
+
+    stack = contextlib.ExitStack()
+    try:
+        return _listen(*undisturbed(start))
+    finally:
+        undisturbed(stack.close)
 
 
 def _refuse_to_reach_out(event: str, _: object) -> None:

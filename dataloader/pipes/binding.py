@@ -1,7 +1,6 @@
 """Fitting a copy of a pipe to one worker and epoch. The user's own pipe stays as it is."""
 
 import itertools
-import pickle
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from dataloader.pipes.sharding import Shard
 from dataloader.pipes.shuffling import Shuffle
 from dataloader.pipes.step import Step
 from dataloader.pipes.step_seeding import PipeGenerators
+from dataloader.resume.migration import PipeUnpickler
 from dataloader.resume.position import StepChange, StepState
 from dataloader.seeding.seeds import derive
 from dataloader.worker.managed import Setting, is_known_to_split, seems_to_split
@@ -39,7 +39,7 @@ class _Rest(Step):
         self._pickled = pickled
 
     def generate(self) -> Iterable[Any]:
-        return pickle.loads(self._pickled)  # type: ignore[no-any-return]
+        return PipeUnpickler.loads(self._pickled)  # type: ignore[no-any-return]
 
 
 class PipeCursor:

@@ -6,7 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from dataloader.errors import add_note, raise_if_interrupt
+from dataloader.errors import add_note
+from dataloader.interrupts import raise_if_interrupt
 from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run, group
 from dataloader.pipes.step import Step, check_found, refill
@@ -71,7 +72,7 @@ class Map(_Calling):
         )
 
 
-class Filter(_Calling):
+class Select(_Calling):
     name = "filter"
 
     def produce(self, run: Run) -> Pairs:

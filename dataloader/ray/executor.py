@@ -13,8 +13,8 @@ import cloudpickle
 import numpy as np
 import ray
 
-from dataloader.executors.interrupts import call_when_dropped
 from dataloader.executors.protocol import Activity, Death
+from dataloader.interrupts import call_when_dropped
 from dataloader.ray.buffers import Recycler, writable
 from dataloader.ray.placement import Placement
 from dataloader.worker.messages import Epoch, Job, Result, Task

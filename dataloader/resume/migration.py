@@ -1,6 +1,7 @@
 """Reading states of version 1. They have no checksum, so each value is checked for its type."""
 
 import base64
+import io
 import pickle
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -20,6 +21,13 @@ from dataloader.resume.position import (
 )
 
 T = TypeVar("T")
+
+_MOVED = {
+    "dataloader.datasets": "dataloader.data.datasets",
+    "dataloader.distributed": "dataloader.data.ranks",
+    "dataloader.samplers": "dataloader.data.samplers",
+    "dataloader.worker_info": "dataloader.data.worker_info",
+}
 
 
 def from_version_1(state: Mapping[str, Any], layout: Layout, layout_v1: Layout) -> History:
@@ -76,6 +84,18 @@ def _reader(saved: dict[str, Any]) -> ReaderPosition:
         at_end=at_end,
         marks_v1=(saved.get("trail", []), saved.get("latest")),
     )
+
+
+class PipeUnpickler(pickle.Unpickler):
+    """A state may hold a pickled pipe, which names the modules of the release that wrote it."""
+
+    @classmethod
+    def loads(cls, pickled: bytes) -> Any:
+        return cls(io.BytesIO(pickled)).load()
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(_MOVED.get(module, module), name)
+        return self.loads if found is pickle.loads else found
 
 
 def freeze(states: Any) -> bytes | None:

@@ -3,7 +3,7 @@
 import pickle
 from typing import Any
 
-from dataloader.errors import raise_if_interrupt
+from dataloader.interrupts import raise_if_interrupt
 
 
 def own_state(*owners: Any) -> bytes | None:

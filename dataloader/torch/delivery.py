@@ -10,7 +10,8 @@ import torch
 
 from dataloader.collate.leaves import NumpyCollator
 from dataloader.engine.config import Config
-from dataloader.errors import add_note, raise_if_interrupt
+from dataloader.errors import add_note
+from dataloader.interrupts import raise_if_interrupt
 from dataloader.worker.messages import Result, Status
 from dataloader.worker.threads import Threads
 

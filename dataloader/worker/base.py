@@ -6,8 +6,9 @@ from time import perf_counter
 from typing import Any
 
 from dataloader.data.worker_info import WorkerInfo, set_worker_info
-from dataloader.errors import add_note, raise_if_interrupt
+from dataloader.errors import add_note
 from dataloader.inspection.reach import Reach
+from dataloader.interrupts import raise_if_interrupt
 from dataloader.seeding import sample
 from dataloader.seeding.generators import Borrowed
 from dataloader.worker import epoch_sync, files, native_threads

@@ -8,7 +8,8 @@ import numpy as np
 
 from dataloader.collate import leaves, staging
 from dataloader.collate.walker import Collator
-from dataloader.errors import add_note, raise_if_interrupt
+from dataloader.errors import add_note
+from dataloader.interrupts import raise_if_interrupt
 from dataloader.seeding import native, sample
 from dataloader.worker.gather import Gatherer, read_in_bulk, reads_in_bulk
 from dataloader.worker.messages import Job, Task

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from dataloader.errors import add_note, raise_if_interrupt
+from dataloader.errors import add_note
 from dataloader.inspection.reach import Reach
+from dataloader.interrupts import raise_if_interrupt
 from dataloader.resume.position import Advance
 from dataloader.worker import failures
 from dataloader.worker.base import Worker
@@ -15,7 +16,7 @@ from dataloader.worker.messages import Epoch, Job, Result, Status, Task, torch_w
 from dataloader.worker.stream import StreamWorker
 from shm import arena, system
 from shm.arena import Place
-from shm.pickling import Packer, Packet, unpack
+from shm.pickling import BlockPickler, Packet, unpack
 from shm.segment import Bytes
 
 Answer = tuple[Any, ...]
@@ -40,7 +41,7 @@ class Responder:
         except Exception as error:
             add_note(error, "Raised while a worker was unpickling the dataset and its functions.")
             self._worker = error
-        self._packer = Packer(self.arena, class_numbers)
+        self._packer = BlockPickler(self.arena, class_numbers)
         arena.use(self.arena)
 
     def begin(self, epoch: Epoch) -> None:

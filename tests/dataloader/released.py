@@ -96,8 +96,8 @@ def shards():
     return IterableWrapper([f"data/shard-{n}" for n in range(4)]).shuffle().flat_map(read)
 
 
-def restored():
-    pipe = IterableWrapper(range(20)).shuffle(buffer_size=3)
+def restored(source=range(20)):
+    pipe = IterableWrapper(source).shuffle(buffer_size=3)
     np.random.seed(0)
     next(iter(pipe))
     return pickle.loads(pickle.dumps(pipe))
@@ -128,6 +128,7 @@ PROGRAMS = {
     "joined": lambda: (shards().mix(IterableWrapper(range(5)).repeat()).take(20), TWO),
     "packed": lambda: (shards().batch(3).pack(4, overflow="split").flat_map(tokens), TWO),
     "restored": lambda: (restored(), {}),
+    "restored subset": lambda: (restored(dl.Subset(range(99), list(range(5, 25)))), {}),
     "pipe on ranks": lambda: (shards().shuffle(buffer_size=3), {}),
 }
 CUTS = {"in the first epoch": (0, 2), "in the second": (1, 1), "at the end": (0, 99)}

@@ -6,8 +6,8 @@ import pytest
 
 import dataloader as dl
 import shm
-from dataloader import orders
 from dataloader.collate.leaves import NUMPY
+from dataloader.data import orders
 from dataloader.worker.gather import Gatherer
 from tests.helpers import assert_same, flat
 

@@ -14,7 +14,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.pipes import IterableWrapper
-from tests.helpers import Indexed, Stream, flat
+from tests.helpers import Indexed, Stream, flat, run_python, write_script
 from tests.resuming import through_json
 
 ALL = list(range(12))
@@ -38,26 +38,32 @@ DATASETS = {
 
 
 class Interrupter:
-    """Saves a state and raises, as a signal handler might, at the start of one call."""
+    """Sends a signal at the start of one call. Its handler saves a state and raises."""
 
     def __init__(self, loader, calls, kind):
         self.loader, self.calls, self.kind = loader, calls, kind
         self.state, self.pid = None, os.getpid()
 
-    def __call__(self, frame, event, argument):
+    def trace(self, frame, event, argument):
         self.calls -= os.getpid() == self.pid
         if self.calls == -1:
-            self.state = through_json(self.loader.state_dict())
-            raise self.kind
+            sys.settrace(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    def handle(self, number, frame):
+        self.state = through_json(self.loader.state_dict())
+        raise self.kind
 
     def next(self, batches, got):
-        sys.settrace(self)
+        previous = signal.signal(signal.SIGUSR1, self.handle)
+        sys.settrace(self.trace)
         try:
             got.append(next(batches))
         except (self.kind, StopIteration):
             pass
         finally:
             sys.settrace(None)
+            signal.signal(signal.SIGUSR1, previous)
 
 
 def numbers(batches):
@@ -140,6 +146,18 @@ def test_the_iterator_goes_on_after_an_exception_from_a_handler(dataset, options
     with pytest.raises(TimeoutError):
         got.extend(batches), time.sleep(30)
     assert flat([*got, *batches]) == ALL
+
+
+def test_a_handler_that_c_code_has_installed_stays(tmp_path):
+    script = """
+        import faulthandler, signal, dataloader
+        signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+        faulthandler.register(signal.SIGUSR1, chain=True)
+        list(dataloader.DataLoader(range(4), num_workers=1, multiprocessing_context="fork"))
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    done = run_python(write_script(tmp_path, script))
+    assert done.stdout == "handled\n" and "most recent call first" in done.stderr
 
 
 def test_no_python_code_runs_when_a_batch_dies():

@@ -5,7 +5,7 @@ import pytest
 
 from shm.arena import LARGE, Arena
 from shm.leases import Ledger
-from shm.pickling import Packer, unpack
+from shm.pickling import BlockPickler, unpack
 from shm.segment import address_of
 from tests.helpers import assert_same
 
@@ -15,7 +15,7 @@ class Link:
 
     def __init__(self):
         self.arena, self.ledger = Arena(), Ledger()
-        self.packer, self.segments = Packer(self.arena, {}), []
+        self.packer, self.segments = BlockPickler(self.arena, {}), []
 
     def send(self, make):
         for block in self.ledger.returns():

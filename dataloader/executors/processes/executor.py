@@ -8,11 +8,11 @@ import signal
 import threading
 from multiprocessing.context import BaseContext
 
-from dataloader.executors.interrupts import call_when_dropped, deferring_ctrl_c
 from dataloader.executors.processes.launch import Launcher
 from dataloader.executors.processes.process import WorkerProcess
 from dataloader.executors.protocol import Activity, Death
 from dataloader.inspection.reach import Reach
+from dataloader.interrupts import call_when_dropped, undisturbed
 from dataloader.worker.messages import Epoch, Job, Result, Task
 from shm.leases import Ledger
 
@@ -122,9 +122,12 @@ class ProcessExecutor:
 
 def _stop(workers: dict[int, WorkerProcess], owner: int, lock: threading.RLock) -> None:
     """Ask, terminate, kill. A forked child leaves its parent's workers alone."""
-    if owner != os.getpid() or not workers:
-        return
-    with lock, deferring_ctrl_c():
+    if owner == os.getpid() and workers:
+        undisturbed(lambda: _stop_all(workers, lock))
+
+
+def _stop_all(workers: dict[int, WorkerProcess], lock: threading.RLock) -> None:
+    with lock:
         try:
             for process in workers.values():
                 process.dismiss()

@@ -12,10 +12,10 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 from dataloader.errors import WorkerError
-from dataloader.executors.interrupts import deferring_ctrl_c
 from dataloader.executors.processes import channel, child
 from dataloader.executors.processes.process import WorkerProcess
 from dataloader.inspection.reach import Reach
+from dataloader.interrupts import undisturbed
 from dataloader.worker import files, native_threads
 from dataloader.worker.messages import Job, torch_worker
 from dataloader.worker.shipping import ship
@@ -44,7 +44,10 @@ class Launcher:
         self._parcel = None
 
     def start(self, number: int, workers: dict[int, WorkerProcess]) -> None:
-        """Start a worker and enter it in `workers`, as one step that Ctrl-C cannot split."""
+        """Start a worker and enter it in `workers`, as one step that no interrupt can split."""
+        undisturbed(lambda: self._start(number, workers))
+
+    def _start(self, number: int, workers: dict[int, WorkerProcess]) -> None:
         with explain_shortage(), contextlib.ExitStack() as theirs, contextlib.ExitStack() as undo:
             _check_descriptors()
             payload = self._payload()
@@ -104,14 +107,14 @@ def _check_descriptors() -> None:
             stack.callback(os.close, os.dup(first))
 
 
-_lock = forks.Lock()
+_lock = forks.new_lock()
 
 
 @contextlib.contextmanager
 def _starting() -> Iterator[None]:
     """One start at a time, or a worker forked by another thread would inherit this one's ends."""
     current = multiprocessing.current_process()
-    with deferring_ctrl_c(), _lock:
+    with _lock:
         # A daemon may have no children lest they be orphaned, which the lifeline rules out.
         daemon, current.daemon = current.daemon, False
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

@@ -1,0 +1,115 @@
+"""Keeping what signal handlers raise from being swallowed, and from leaving work half done."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in slow, interruptible code
+import _thread
+import inspect
+import itertools
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+from shm import system
+from shm.segment import run_when_dropped
+
+T = TypeVar("T")
+Handler = Callable[[int, FrameType | None], object]
+
+_SIGNALS = list(map(int, signal.valid_signals()))
+
+
+def raise_if_interrupt(error: BaseException) -> None:
+    """What a signal handler raises says nothing about the code that it has interrupted.
+
+    A handler shows in the traceback as a function that was handed its caller's frame.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for caller, frame in itertools.pairwise(frames):
+        arguments = inspect.getargvalues(frame)
+        given = [arguments.locals.get(name) for name in arguments.args]
+        if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
+            given += rest
+        if id(caller) in map(id, given):
+            raise error
+
+
+def handled_signals() -> dict[int, Handler]:
+    """The handlers that the program has written in Python."""
+    handlers = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True)
+    return {
+        number: handler.original if isinstance(handler, _Deferral) else handler
+        for number, handler in handlers
+        if callable(handler)
+    }
+
+
+class _Deferral:
+    def __init__(self, original: Handler, arrived: list[int]) -> None:
+        self.original, self.arrived = original, arrived
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.arrived is _deferring.get(os.getpid()):
+            self.arrived.extend({number}.difference(self.arrived))
+        else:  # in a forked child, or while the handlers are being put back
+            self.original(number, frame)
+
+
+_deferring: dict[int, list[int]] = {}
+
+
+def undisturbed(work: Callable[[], T]) -> T:
+    """For short work that may not be split. Signals that arrive meanwhile are handled after it."""
+    arrived: list[int] = []
+    try:
+        return _noting_signals(work, arrived)
+    finally:
+        _handle(arrived)
+
+
+def _handle(numbers: list[int]) -> None:
+    if numbers:
+        try:
+            _signal.getsignal(numbers[0])(numbers[0], inspect.currentframe())
+        finally:
+            _handle(numbers[1:])
+
+
+def _noting_signals(work: Callable[[], T], arrived: list[int]) -> T:
+    if (pid := os.getpid()) in _deferring or threading.current_thread() != threading.main_thread():
+        return work()
+    handlers = handled_signals()
+    actions = system.save_signal_actions(handlers)  # a library may have wrapped Python's in C
+    deferrals = [_Deferral(handler, arrived) for handler in handlers.values()]
+    put_back = itertools.chain(map(_signal.signal, handlers, handlers.values()), actions)
+    try:
+        _deferring[pid] = arrived
+        list(map(_signal.signal, handlers, deferrals))
+        return work()
+    finally:
+        del _deferring[pid]
+        list(put_back)
+
+
+def call_when_dropped(owner: object, work: Callable[[], object]) -> Callable[[], object]:
+    """Returns what calls it earlier instead.
+
+    Python swallows what a finalizer raises, so signals that arrive meanwhile are sent again after.
+    """
+
+    # A generator, since it resumes inside its `try`. A function could be interrupted before that.
+    def when_dropped() -> Iterator[Iterator[None]]:
+        arrived: list[Any] = []
+        resend = map(_thread.interrupt_main, arrived)
+        try:
+            yield resend
+            _noting_signals(work, arrived)
+        except KeyboardInterrupt:
+            arrived.append(signal.SIGINT)
+            _noting_signals(work, arrived)
+        yield resend
+
+    next(steps := when_dropped())
+    return run_when_dropped(owner, map(list, steps))
