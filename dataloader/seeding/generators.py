@@ -5,6 +5,7 @@ import base64
 import copy
 import ctypes
 import hashlib
+import itertools
 import random
 import types
 from collections.abc import Callable
@@ -232,21 +233,20 @@ class _Legacy(Rng):
         if type(bits := self.core._bit_generator) is not np.random.MT19937:
             return self.export()
         words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-        return words, self._with_stand_in(self._get)
+        return words, self._with_stand_in(np.random.RandomState.get_state, False)
 
     def set_state(self, state: State) -> None:
         if type(state) is dict:
             return self.restore(state)
-        self._with_stand_in(self._set, state[1])
+        self._with_stand_in(np.random.RandomState.set_state, state[1])
         ctypes.memmove(self.core._bit_generator.ctypes.state_address, state[0], _TWISTER_BYTES)
 
-    def _with_stand_in(self, method: Callable[..., Any], *args: Any) -> Any:
-        bits = self.core._bit_generator
-        try:
-            self.core._bit_generator = _STAND_IN  # draws go through a pointer that stays
-            return method(*args)
-        finally:
-            self.core._bit_generator = bits
+    def _with_stand_in(self, method: Callable[..., Any], argument: object) -> Any:
+        """In one step of C, so that no thread or handler meets it. Draws use a pointer instead."""
+        core, name = self.core, "_bit_generator"
+        swaps = map(setattr, [core] * 2, [name] * 2, [_STAND_IN, core._bit_generator])
+        steps = itertools.islice(swaps, 1), map(method, [core], [argument]), swaps
+        return list(itertools.chain(*steps))[1]
 
     def _get(self) -> Any:
         return np.random.RandomState.get_state(self.core, legacy=False)

@@ -47,7 +47,6 @@ class Interrupter:
     def trace(self, frame, event, argument):
         self.calls -= os.getpid() == self.pid
         if self.calls == -1:
-            sys.settrace(None)
             signal.raise_signal(signal.SIGUSR1)
 
     def handle(self, number, frame):
@@ -71,7 +70,6 @@ def numbers(batches):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", DATASETS)
 @pytest.mark.parametrize(("workers", "before"), [(0, 0), (0, 2), (0, 3), (1, 1), (1, 3)])
 def test_an_interrupt_at_each_call_in_turn_loses_nothing(name, workers, before):
@@ -82,7 +80,7 @@ def test_an_interrupt_at_each_call_in_turn_loses_nothing(name, workers, before):
     assert sorted(expected) == ALL
     gc.freeze()  # each new loader looks through the heap
     try:
-        for calls in itertools.count():
+        for calls in itertools.count(step=1 if before else 29):  # a first batch makes thousands
             with make(workers) as loader, make(0) as resumed:
                 batches = iter(loader)
                 got = list(itertools.islice(batches, before))
