@@ -24,15 +24,17 @@ _SIGNALS = list(map(int, signal.valid_signals()))
 def raise_if_interrupt(error: BaseException) -> None:
     """What a signal handler raises says nothing about the code that it has interrupted.
 
-    A handler shows in the traceback as a function that was handed its caller's frame.
+    A handler shows in the traceback by its code, or else by having been handed its caller's frame.
     """
+    handlers = (getattr(handler, "func", handler) for handler in handled_signals().values())
+    codes = [getattr(handler, "__code__", None) for handler in handlers]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for caller, frame in itertools.pairwise(frames):
         arguments = inspect.getargvalues(frame)
         given = [arguments.locals.get(name) for name in arguments.args]
         if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
             given += rest
-        if id(caller) in map(id, given):
+        if frame.f_code in codes or id(caller) in map(id, given):
             raise error
 
 

@@ -1,9 +1,11 @@
 """Keeping one epoch's workers fed and alive: the I/O around the scheduler."""
 
+import contextlib
 import logging
 import threading
 import time
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from time import perf_counter
 
@@ -14,7 +16,7 @@ from dataloader.engine.planner import Plan, Planner
 from dataloader.engine.pool import WorkerPool
 from dataloader.engine.scheduler import Scheduler
 from dataloader.engine.supervision import RestartPolicy, describe_stall
-from dataloader.engine.turn import Turn
+from dataloader.engine.turn import Doing, Turn
 from dataloader.engine.vetting import Ask, DealAgain, ReadMore, Vetting
 from dataloader.errors import WorkerRestartWarning, WorkerTimeoutError
 from dataloader.executors.protocol import Death
@@ -27,6 +29,7 @@ STALL_SECONDS = 120.0
 """With no `timeout`, a wait this long is logged."""
 
 _BATCH, _FATAL = int(Status.BATCH), int(Status.FATAL)
+_NOTHING, _WORKING, _WAITING = Doing
 _TICK = 0.5  # the longest single wait
 _NAP = 0.0003  # lets several brisk batches gather
 _POLL_EVERY = 0.001  # while results are in hand, look for more only this often
@@ -48,15 +51,14 @@ class Dispatcher:
         self._requests = batches + config.prefetch_factor * self._workers  # as torch counts them
         self._polled = self._since = 0.0  # the second is when the wait began that `timeout` limits
         self._hired: float | None = None
-        self.is_taking = self.is_cut_off = False
-        self.is_waiting = False
-        """While this is set, an exception leaves everything in order."""
+        self.is_cut_off = False
 
     def start(self, *, interrupted: bool) -> None:
         config, planner, progress = self._config, self._planner, self._plan.progress
         make_delivery = None
         if config.pin_memory or config.device is not None:
             make_delivery = torch_delivery.require().plan_delivery(config, planner.said)
+        self._turn.doing = _NOTHING
         pool = self._hire(may_keep=True)
         self._vetting = Vetting(
             self._job, progress, planner.findings, pool, interrupted=interrupted
@@ -81,7 +83,7 @@ class Dispatcher:
     def take(self, asked: float) -> Result | None:
         """The next result, after waiting for it. None if there is no more, or once cut off."""
         scheduler, vetting = self.scheduler, self._vetting
-        self.is_taking, self.is_waiting, self._since = True, False, asked
+        self._turn.doing, self._since = _WORKING, asked
         if self._workers and asked - self._polled > _POLL_EVERY:
             self._collect()
         result = None
@@ -102,24 +104,30 @@ class Dispatcher:
         if self._delivery and result and result.status == _BATCH:
             self._delivery.prepare([result, *scheduler.upcoming(2)])
             self._delivery.finish(result)
-        self.is_taking = False
+        self._turn.doing = _NOTHING
         return result
 
-    def _hire(self, *, may_keep: bool) -> WorkerPool:
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
         began = perf_counter()
-        self._pool = self._planner.pool_for(self._config, self._turn, may_keep=may_keep)
+        yield
         self._planner.counters.starting += (perf_counter() - began) * bool(self._workers)
+
+    def _hire(self, *, may_keep: bool) -> WorkerPool:
+        with self._starting():
+            self._pool = self._planner.pool_for(self._config, self._turn, may_keep=may_keep)
         return self._pool
 
     def _begin_all(self, pool: WorkerPool, *, again: bool = False) -> None:
-        began = perf_counter()
         self._asked.clear()
+        self._rotate_if_needed()
+        with self._starting():
+            for worker in range(self._workers or 1):
+                self._begin(pool, worker, again=again)
+        self._hired = perf_counter() if self._workers else None
+
+    def _rotate_if_needed(self) -> None:
         self.scheduler.rotate |= self._config.in_order and self._planner.findings.by_worker()
-        for worker in range(self._workers or 1):
-            self._begin(pool, worker, again=again)
-        if self._workers:
-            self._hired = perf_counter()
-            self._planner.counters.starting += self._hired - began
 
     def _begin(self, pool: WorkerPool, worker: int, *, again: bool) -> None:
         plan, vetting = self._plan, self._vetting
@@ -194,17 +202,17 @@ class Dispatcher:
             return
         limit = self._config.timeout
         left = min(max(self._since + limit - perf_counter(), 0), _TICK) if limit else _TICK
-        self.is_waiting = True
+        self._turn.doing = _WAITING
         if self.scheduler.is_brisk:
             time.sleep(_NAP)
         is_ready = pool.executor.wait(left)
-        self.is_waiting = False
+        self._turn.doing = _WORKING
         # The exit hook dismisses all workers before it gets to each iterator.
         self.is_cut_off |= lifecycle.registry.exiting and threading.current_thread().daemon
         if not (self.is_cut_off or self._collect(stalled=not is_ready) or is_ready):
-            self.is_waiting = True
+            self._turn.doing = _WAITING
             self._check_time(pool)
-            self.is_waiting = False
+            self._turn.doing = _WORKING
 
     def _is_idle(self) -> bool:
         return self.scheduler.all_answered and not self._asked
@@ -242,7 +250,7 @@ class Dispatcher:
                 if event.notes or event.status == _FATAL:
                     vetting.heed(event)
                     pool.set_by_hook.update(event.notes.set_by_hook if event.notes else ())
-                    scheduler.rotate |= self._config.in_order and self._planner.findings.by_worker()
+                    self._rotate_if_needed()
                 if self._hired:
                     began = min(event.began, self._polled)
                     self._planner.counters.starting += max(began - self._hired, 0)
@@ -274,10 +282,9 @@ class Dispatcher:
     def release(self, *, healthy: bool) -> None:
         """Stop the workers, or hand persistent ones back."""
         if pool := self._pool:
-            began = perf_counter()
-            pool.release(self._turn, healthy=healthy)
+            with self._starting():
+                pool.release(self._turn, healthy=healthy and self._turn.doing is not _WORKING)
             self._pool = None
-            self._planner.counters.starting += (perf_counter() - began) * bool(self._workers)
 
     def close(self, *, healthy: bool) -> None:
         if self._delivery:

@@ -20,7 +20,7 @@ from dataloader.engine import lifecycle
 from dataloader.engine.config import Config
 from dataloader.engine.dispatcher import Dispatcher
 from dataloader.engine.planner import Planner
-from dataloader.engine.turn import Turn, new_token
+from dataloader.engine.turn import Doing, Turn
 from dataloader.errors import CheckpointError, DisagreementError, WorkerError
 from dataloader.interrupts import call_when_dropped
 from dataloader.resume.position import Position, Progress, Standing, StreamPosition
@@ -60,11 +60,8 @@ class BatchIterator(Iterator[Any]):
         self._counters.epochs += 1
         # Else it waits, since Lightning sets a sampler's epoch only after its first iter().
         if not planner.history.loaded:
-            self._turn.take(token := new_token(), 0)
-            try:
+            with self._turn.attempt():
                 self._begin(self._upcoming.pop(0))
-            finally:
-                self._turn.leave(token)
         self._account(self._clock)
 
     def __next__(self) -> Any:
@@ -156,7 +153,7 @@ class BatchIterator(Iterator[Any]):
     def _recover(self) -> None:
         """Go on after an interrupt, or say why this iterator gives nothing."""
         dispatcher = self._dispatcher
-        if self._phase is _BUSY and dispatcher and dispatcher.is_waiting:
+        if self._phase is _BUSY and dispatcher and self._turn.doing is Doing.WAITING:
             return
         if self._phase is _BUSY and dispatcher and dispatcher.source.predictable:
             dispatcher.close(healthy=False)
@@ -172,7 +169,8 @@ class BatchIterator(Iterator[Any]):
             if lifecycle.registry.exiting and threading.current_thread().daemon:
                 raise SystemExit  # ends the thread in silence
             raise RuntimeError(
-                f"this iterator {self._phase.value} in mid-epoch: call iter(loader) again"
+                f"this iterator {self._phase.value} in mid-epoch: call iter(loader) again. To go "
+                "on with this epoch, first call loader.load_state_dict(loader.state_dict())."
             )
         if skipped:
             raise RuntimeError(
@@ -221,22 +219,19 @@ class BatchIterator(Iterator[Any]):
         self._let_go(healthy=healthy)
 
     def close(self) -> None:
-        dispatcher, token = self._dispatcher, new_token()
-        if self._pid != os.getpid() or dispatcher is None:
+        dispatcher = self._dispatcher
+        if self._pid != os.getpid() or not (dispatcher or self._upcoming):
             return
-        try:
-            if not self._turn.take(token, 0):  # a signal handler, or another thread, is in `next`
+        with self._turn.attempt() as is_free:
+            if is_free:
+                is_over = dispatcher and self._progress.position.standing == Standing.FINISHED
+                phase = IteratorPhase.ENDED if is_over else IteratorPhase.CLOSED
+                self._end(phase, healthy=self._phase is _READY)
+            elif dispatcher:  # a signal handler, or another thread, is in `next`
                 dispatcher.cut_off()
                 # That ends the iterator. It may be deep in the user's code, so do not insist.
-                self._turn.take(token, 1.6 * bool(self._config.job.num_workers))
-                return
-            is_over = self._progress.position.standing == Standing.FINISHED
-            self._end(
-                IteratorPhase.ENDED if is_over else IteratorPhase.CLOSED,
-                healthy=self._phase is _READY,
-            )
-        finally:
-            self._turn.leave(token)
+                with self._turn.attempt(1.6 * bool(self._config.job.num_workers)):
+                    pass
 
     def __len__(self) -> int:
         return self._config.length()
@@ -247,4 +242,4 @@ class BatchIterator(Iterator[Any]):
 
 def _release(reference: weakref.ref[Dispatcher]) -> None:
     if dispatcher := reference():
-        dispatcher.close(healthy=dispatcher.is_waiting or not dispatcher.is_taking)
+        dispatcher.close(healthy=True)

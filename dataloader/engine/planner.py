@@ -28,7 +28,7 @@ from dataloader.resume.position import (
     Upcoming,
 )
 from dataloader.seeding.catalog import Catalog
-from dataloader.seeding.generators import draw_seed
+from dataloader.seeding.generators import draw_seed, global_rngs
 from dataloader.seeding.seeds import derive, epoch_step
 from dataloader.worker.managed import ManagedStream
 from dataloader.worker.messages import Epoch
@@ -52,6 +52,7 @@ class Planner:
         self.said: set[str] = set()
         """What the loader has told the user already, so that it says each thing once."""
         self._backend = backend
+        self._first_states: dict[str, str] = {}  # this rank's, whatever is loaded later
         self._announce: int | None = None  # an epoch that `set_epoch` has given since the last pass
         self._start_afresh()
 
@@ -91,10 +92,14 @@ class Planner:
         if (latest := history.latest) is not None:
             if self._length[0] is not latest:
                 self._length = latest, length_of(config.length)
-            latest, position = replace(latest), latest.position
+            position, pending = latest.position, None if latest.recording else latest.pending
+            latest = replace(latest, pending=pending)
             if position.standing == Standing.OPEN and position.batches == self._length[1]:
                 latest.position = position._replace(standing=Standing.AT_LENGTH)
         layout = history.layout or layout_of(config)
+        if layout.world_size > 1:  # the user may restore these along with the state
+            last_states = {name: rng.fingerprint() for name, rng in global_rngs().items()}
+            history = history._replace(last_states=last_states)
         return history._replace(latest=latest, layout=layout, origins=self.catalog.origins or None)
 
     def save(self, config: Config) -> format.Saved:
@@ -104,12 +109,12 @@ class Planner:
         layout_v1 = functools.partial(layout_of, config, checksums_v1.describe_sequence)
         history = format.load(state, layout_of(config), layout_v1)
         fitted = self._fit(config, history)
-        self.close_workers()
-        self.history = history
-        self.catalog.load(fitted.origins or {}, config.job.reach(shallow=True))
         latest = fitted.latest
         if latest and not config.job.stream and latest.position.standing == Standing.FINISHED:
             tasks.wind_through(config, self.epoch_generator(config), latest)
+        self.close_workers()
+        self.history = history
+        self.catalog.load(fitted.origins or {}, config.job.reach(shallow=True))
         if history.chosen is not None:
             self._announce_epoch(config, history.chosen)
 
@@ -119,7 +124,8 @@ class Planner:
         def is_common(name: str) -> bool:
             if theirs is None or tasks.is_kept_in_step(config):  # only one's own is sure to be safe
                 return not (config.job.stream or tasks.is_stock(config)) or name.endswith(".epoch")
-            return name not in theirs or theirs[name] == ours().get(name)
+            then = {theirs.get(name), (history.last_states or {}).get(name)} - {None}
+            return not then or bool(then & {ours().get(name), self._first_states.get(name)})
 
         fitted = fitting.fit(history, layout_of(config), is_common)
         return fitted if fitted.seed == history.seed else fitted._replace(seed=config.seed)
@@ -142,8 +148,9 @@ class Planner:
             history, layout = self.history, layout_of(config)
             is_live = not history.loaded and progress is None
             history = self._fit(config, history) if history.loaded else history
-            if history.first_states is None and layout.world_size > 1:
-                history = history._replace(first_states=first_states(config))
+            if layout.world_size > 1:
+                self._first_states = self._first_states or first_states(config)
+                history = history._replace(first_states=history.first_states or self._first_states)
             if progress is None:
                 progress = self._new_epoch(config, history)
                 history = history._replace(next_epoch=history.next_epoch + 1)
@@ -153,7 +160,9 @@ class Planner:
                 latest=progress, layout=layout, upcoming=Upcoming.REST_OR_NEXT, loaded=False
             )
             self.ensure_seed(config)
-            return Plan(progress, *self.open(config, progress), is_live)
+            source, epoch = self.open(config, progress)
+            source.note_generators()
+            return Plan(progress, source, epoch, is_live)
 
     def make_latest(self, progress: Progress) -> None:
         """Of two live iterators, `state_dict()` describes the one that has delivered last."""

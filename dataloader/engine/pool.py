@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 
 from dataloader.engine import lifecycle
-from dataloader.engine.turn import Turn, new_token
+from dataloader.engine.turn import Doing, Turn
 from dataloader.executors.inline import InlineExecutor
 from dataloader.executors.protocol import Executor
 from dataloader.inspection.reach import Reach
@@ -53,15 +53,12 @@ class WorkerPool:
 
     def _take_from_user(self, new_user: Turn) -> bool:
         """An abandoned iterator is often still referenced. If it goes on, it gets other workers."""
-        token, user = new_token(), self._user()
-        try:
-            # A stream's place is in its workers.
-            if is_free := user is None or (not self.job.stream and user.take(token, 0)):
+        if (user := self._user()) and self.job.stream:  # its place is in its workers
+            return False
+        with (user or Turn()).attempt() as is_free:
+            if is_free := is_free and not (user and user.doing is Doing.WORKING):
                 self._user = weakref.ref(new_user)
             return is_free
-        finally:
-            if user:
-                user.leave(token)
 
     def _catch_up(self, job: Job, announce: int | None) -> bool:
         assert self._sync is not None

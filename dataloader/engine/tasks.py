@@ -56,6 +56,9 @@ class TaskSource:
         """The tasks from their start, if they can be made again."""
         return None
 
+    def note_generators(self) -> None:
+        """For a state that is saved before the sampler has made its order."""
+
     def reach(self, requests: int) -> None:
         """Told how many batches torch would have asked the sampler for by now."""
 
@@ -120,15 +123,13 @@ def open_source(
     config: Config, seed: int | None, generator: object, progress: Progress
 ) -> TaskSource:
     held, watched = generators_of(config, generator), global_rngs()
-    if not is_stock(config):
-        return _SamplerSource(
-            config, progress, GeneratorRecorder(held, watched, progress.recording)
-        )
-    # torch's samplers seed themselves from its global generator.
-    watched = {} if isinstance(unbatch(config)[0], ArraySampler) else {"torch": watched["torch"]}
-    return _ArraySource(
-        config, progress, GeneratorRecorder(held, watched, progress.recording), seed
-    )
+    if stock := is_stock(config):  # torch's samplers seed themselves from its global generator
+        is_ours = isinstance(unbatch(config)[0], ArraySampler)
+        watched = {} if is_ours else {"torch": watched["torch"]}
+    recorder = GeneratorRecorder(held, watched, progress.recording)
+    if stock:
+        return _ArraySource(config, progress, recorder, seed)
+    return _SamplerSource(config, progress, recorder)
 
 
 def wind_through(config: Config, generator: object, progress: Progress) -> None:
@@ -151,6 +152,11 @@ class _IndexSource(TaskSource):
         assert isinstance(progress.position, IndexPosition)
         self._progress, self._start, self._recorder = progress, progress.position, recorder
         self._sampler, self._size, self._drop_last = unbatch(config)
+        if progress.pending and not progress.recording:
+            recorder.restore(progress.pending)
+
+    def note_generators(self) -> None:
+        self._progress.pending = self._recorder.snapshot() or None
 
     def after(self, position: Position, result: Result) -> Position:
         assert type(position) is IndexPosition
@@ -295,8 +301,10 @@ class _SamplerSource(_IndexSource):
             self._replayed.append(task)
 
     def _check_replay(self) -> None:
-        # Another rank's sampler gave other indices.
-        if not self._progress.borrowed and self._at[:2] != self._start.sampler[:2]:
+        if self._progress.borrowed:  # another rank's sampler gave other indices
+            self._progress.position = self._start._replace(sampler=self._at)
+            self._progress.borrowed = False
+        elif self._at[:2] != self._start.sampler[:2]:
             raise CheckpointError(
                 "cannot resume: the sampler gives other indices than it gave before the state was "
                 "saved. Set its epoch and seed as they were, or give it state_dict and "

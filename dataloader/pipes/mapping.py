@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from dataloader.errors import add_note
-from dataloader.interrupts import raise_if_interrupt
 from dataloader.pipes import agreement
 from dataloader.pipes.run import Address, Pairs, Run, group
 from dataloader.pipes.step import Step, check_found, refill
@@ -48,8 +47,8 @@ class _Calling(Step):
                     result = runner.call(address, fn, item)
                     free = runner.take_free_calls()
             except skip as error:
-                raise_if_interrupt(error)
                 assert setting is not None
+                setting.job.check_skip(error)
                 setting.notes().skipped.append(
                     f"an item of {self!r}: {type(error).__name__}: {error}"
                 )

@@ -95,9 +95,9 @@ def _take_over(progress: Progress, layout: Layout, is_common: Callable[[str], bo
         progress.seed = derive(progress.seed, layout.rank)
     if isinstance(position, IndexPosition):
         _require_in_order(position)
-        recording, progress.recording = progress.recording, list(map(shared, progress.recording))
-        if recording != progress.recording:
-            progress.position = position._replace(sampler=position.sampler._replace(state=None))
+        progress.recording = list(map(shared, progress.recording))
+        progress.pending = progress.pending and shared(progress.pending)
+        progress.position = position._replace(sampler=position.sampler._replace(state=None))
         return
     is_over = position.standing == Standing.FINISHED
     readers = tuple(

@@ -86,12 +86,16 @@ def _checksum(*parts: object) -> Digest:
     """It is the same after a trip through JSON or through pickle."""
 
     def as_json(value: Any) -> object:
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        return digest(value) if isinstance(value, bytes | set | frozenset) else type(value).__name__
+        if isinstance(value, Mapping):
+            keys = (key if isinstance(key, str) else json.dumps(as_json(key)) for key in value)
+            return dict(zip(keys, map(as_json, value.values()), strict=True))
+        if isinstance(value, list | tuple):
+            return list(map(as_json, value))
+        if value is None or isinstance(value, str | int | float):
+            return value
+        return as_json(value.tolist()) if hasattr(value, "tolist") else digest(value)
 
-    plain = json.loads(json.dumps(parts, default=as_json, skipkeys=True))
-    return digest(json.dumps(plain, sort_keys=True))
+    return digest(json.dumps(as_json(parts), sort_keys=True))
 
 
 def load(state: object, layout: Layout, layout_v1: Callable[[], Layout]) -> History:
@@ -147,9 +151,8 @@ def _position(layout: Layout, position: Saved, details: Saved) -> Position:
 
 
 def _reader(saved: Saved) -> ReaderPosition:
-    pipe = PipePosition(PipePosition(saved["pipe"]).steps()) if "pipe" in saved else None
     before = Leftovers(**_frozen(saved.get("before", {})))
-    return ReaderPosition(**_frozen(saved))._replace(pipe=pipe, before=before)
+    return ReaderPosition(**_frozen(saved))._replace(pipe=PipePosition.load(saved), before=before)
 
 
 def _frozen(saved: Saved) -> Saved:

@@ -79,7 +79,7 @@ def _reader(saved: dict[str, Any]) -> ReaderPosition:
         batches=_count(saved.get("batches", 0)),
         ended=_expect(saved.get("ended", False), bool),
         state=state,
-        pipe=PipePosition(PipePosition(saved["pipe"]).steps()) if "pipe" in saved else None,
+        pipe=PipePosition.load(saved),
         at_start=saved["tape"][0] if "tape" in saved else None,
         at_end=at_end,
         marks_v1=(saved.get("trail", []), saved.get("latest")),

@@ -6,7 +6,7 @@ Positions never change. The next one is built aside and made current by one assi
 
 import enum
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from dataloader.inspection.trail import SavedMark
 from dataloader.seeding.generators import Exported
@@ -55,6 +55,10 @@ class PipePosition:
         self, steps: dict[str, StepState], changes: tuple[dict[str, StepChange], ...] = ()
     ) -> None:
         self._parts = steps, changes
+
+    @classmethod
+    def load(cls, reader: dict[str, Any]) -> "PipePosition | None":
+        return cls(cls(reader["pipe"]).steps()) if "pipe" in reader else None  # a copy
 
     def after(self, change: dict[str, StepChange]) -> "PipePosition":
         steps, changes = self._parts
@@ -172,6 +176,8 @@ class Progress:
     shared_seed: int | None = None
     recording: list[States] = field(default_factory=list)
     """The sampler's generators, at each step in which it made the order."""
+    pending: States | None = None
+    """Those generators at `iter()`, for as long as nothing is recorded."""
     sampler_epoch: int | None = None
     skipped: int = 0
     """The samples that all ranks together had seen when the world size last changed."""
@@ -235,6 +241,8 @@ class History(NamedTuple):
     """Of the held generators."""
     first_states: dict[str, str] | None = None
     """On several ranks: a hash of each generator that decides the order, when the run began."""
+    last_states: dict[str, str] | None = None
+    """The same of the global generators, when the history was saved."""
     loaded: bool = False
     """True from `load_state_dict` until an epoch begins."""
 

@@ -9,7 +9,6 @@ import numpy as np
 from dataloader.collate import leaves, staging
 from dataloader.collate.walker import Collator
 from dataloader.errors import add_note
-from dataloader.interrupts import raise_if_interrupt
 from dataloader.seeding import native, sample
 from dataloader.worker.gather import Gatherer, read_in_bulk, reads_in_bulk
 from dataloader.worker.messages import Job, Task
@@ -65,7 +64,7 @@ class Fetcher:
                 self._cell[0] = -1
                 return read_in_bulk(self._job.dataset, indices)
             except self._job.skip_errors as error:
-                raise_if_interrupt(error)  # else find out which sample it was
+                self._job.check_skip(error)  # else find out which sample it was
             except Exception as error:
                 add_note(error, f"Raised while reading samples {_abridge(indices)}.")
                 raise
@@ -83,7 +82,7 @@ class Fetcher:
             try:
                 keep(dataset[index])
             except self._job.skip_errors as error:
-                raise_if_interrupt(error)
+                self._job.check_skip(error)
                 self._skipped.append(f"sample {index!r}: {type(error).__name__}: {error}")
             except Exception as error:
                 add_note(error, f"Raised while reading sample {index!r}.")

@@ -12,6 +12,7 @@ from dataloader.collate.walker import Rule
 from dataloader.data.worker_info import WorkerInfo
 from dataloader.inspection.reach import Reach, walk_from
 from dataloader.inspection.trail import Mark
+from dataloader.interrupts import raise_if_interrupt
 from dataloader.resume.position import Advance, ReaderPosition
 from dataloader.seeding.catalog import Catalog
 from dataloader.seeding.opening import Opening
@@ -61,6 +62,11 @@ class Job:
         """The user's objects, by name."""
         names = "dataset", "collate_fn", "worker_init_fn"
         return {name: getattr(self, name) for name in names}
+
+    def check_skip(self, error: BaseException) -> None:
+        """What the caller's signal handler raises is skipped only if its very class is listed."""
+        if not self.num_workers and type(error) not in self.skip_errors:
+            raise_if_interrupt(error)
 
     def reach(self, *, shallow: bool = False, code: bool = True) -> Reach:
         torch_worker.get()  # so that the walk knows of torch's generators

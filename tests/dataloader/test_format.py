@@ -120,3 +120,89 @@ def test_shards_of_one_name_in_another_order_are_refused_but_their_folder_may_mo
     assert list(moved) == ["/mnt/b/part-0", "/mnt/c/part-0"]
     with pytest.raises(dl.CheckpointError, match="source that is sorted"):
         make("/data", "cba").load_state_dict(loader.state_dict())
+
+
+class SavesItsOrder:
+    def __init__(self, order, key="at"):
+        self.order, self.at, self.key = list(order), 0, key
+
+    def __iter__(self):
+        while self.at < len(self.order):
+            self.at += 1
+            yield self.order[self.at - 1]
+        self.at = 0
+
+    def state_dict(self):
+        return {"order": self.order, self.key: self.at}
+
+    def load_state_dict(self, state):
+        self.order, self.at = state["order"], state[self.key]
+
+
+def state_after(batches, loader):
+    list(itertools.islice(iter(loader), batches))
+    return loader.state_dict()
+
+
+def on_rank(rank, sampler, monkeypatch):
+    monkeypatch.setenv("RANK", str(rank)), monkeypatch.setenv("WORLD_SIZE", "2")
+    return dl.DataLoader(range(24), 2, sampler=sampler)
+
+
+def test_a_samplers_own_state_is_not_given_to_another_rank(monkeypatch):
+    state = state_after(2, on_rank(0, SavesItsOrder(range(0, 12, 2)), monkeypatch))
+    (loader := on_rank(1, SavesItsOrder(range(1, 12, 2)), monkeypatch)).load_state_dict(state)
+    assert flat(loader) == [9, 11]
+
+
+def test_a_ranks_own_later_state_is_checked_again(monkeypatch):
+    state = state_after(1, on_rank(0, [*range(8)], monkeypatch))
+    (loader := on_rank(1, [*range(8, 16)], monkeypatch)).load_state_dict(state)
+    own = state_after(1, loader)
+    (loader := on_rank(1, [*range(16, 24)], monkeypatch)).load_state_dict(own)
+    with pytest.raises(dl.CheckpointError, match="other indices"):
+        list(loader)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_ranks_keep_a_common_order_after_a_rollback_or_with_a_restored_generator(
+    restarts, monkeypatch
+):
+    def run(rank):
+        np.random.seed(0)
+        sampler = Stream(lambda _: np.random.permutation(24)[rank::2].tolist())
+        list(loader := on_rank(rank, sampler, monkeypatch))
+        next(batches := iter(loader))
+        return sampler, loader, loader.state_dict(), flat(batches)
+
+    state, (sampler, loader, _, rest) = run(0)[2], run(1)
+    loader = on_rank(1, sampler, monkeypatch) if restarts else loader
+    loader.load_state_dict(state)
+    assert flat(loader) == rest
+
+
+def test_damage_under_a_key_that_json_lacks_is_refused():
+    loader = dl.DataLoader(SavesItsOrder(range(8), key=("shard", 0)), 2)
+    state = state_after(1, loader)
+    state["own"][1]["position"]["readers"][0]["state"][0]["shard", 0] += 2
+    with pytest.raises(dl.CheckpointError, match="damaged"):
+        loader.load_state_dict(state)
+
+
+def test_a_state_from_before_the_first_batch_keeps_the_samplers_generator():
+    first, second = (dl.DataLoader(range(1000), 2, sampler=weighted(0)) for _ in range(2))
+    list(first)
+    batches = iter(first)
+    second.load_state_dict(through_json(first.state_dict()))
+    assert flat(second) == flat(batches)
+
+
+def test_loading_again_closes_an_iterator_that_has_not_begun():
+    loader = dl.DataLoader(range(8), 2)
+    early, late = state_after(1, loader), state_after(3, loader)
+    loader.load_state_dict(early)
+    stale = iter(loader)
+    loader.load_state_dict(late)
+    with pytest.raises(RuntimeError, match="was closed"):
+        next(stale)
+    assert flat(loader) == [6, 7]

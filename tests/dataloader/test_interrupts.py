@@ -1,5 +1,6 @@
 """An exception may come between any two calls inside `next()`, and a handler may save a state."""
 
+import _thread
 import gc
 import itertools
 import os
@@ -42,12 +43,13 @@ class Interrupter:
 
     def __init__(self, loader, calls, kind):
         self.loader, self.calls, self.kind = loader, calls, kind
-        self.state, self.pid = None, os.getpid()
+        self.state, self.pid, self.was_raised = None, os.getpid(), False
 
     def trace(self, frame, event, argument):
         self.calls -= os.getpid() == self.pid
         if self.calls == -1:
-            signal.raise_signal(signal.SIGUSR1)
+            # Unlike a call, unpacking leaves the signal pending until the traced code sees it.
+            (_,) = map(_thread.interrupt_main, [signal.SIGUSR1])
 
     def handle(self, number, frame):
         self.state = through_json(self.loader.state_dict())
@@ -57,9 +59,9 @@ class Interrupter:
         previous = signal.signal(signal.SIGUSR1, self.handle)
         sys.settrace(self.trace)
         try:
-            got.append(next(batches))
-        except (self.kind, StopIteration):
-            pass
+            got.extend(itertools.islice(batches, 1))
+        except self.kind:
+            self.was_raised = True
         finally:
             sys.settrace(None)
             signal.signal(signal.SIGUSR1, previous)
@@ -88,9 +90,8 @@ def test_an_interrupt_at_each_call_in_turn_loses_nothing(name, workers, before):
                 (interrupter := Interrupter(loader, calls, kind)).next(batches, got)
                 if interrupter.state is None:
                     break
-                states = [through_json(loader.state_dict())]
-                states += [interrupter.state] * (len(got) == before)  # unless it was swallowed
-                for state in states:
+                assert interrupter.was_raised
+                for state in (interrupter.state, through_json(loader.state_dict())):
                     resumed.load_state_dict(state), resumed.set_epoch(0)
                     assert numbers([*got, *resumed]) == expected, calls
                 try:
@@ -120,7 +121,8 @@ def alarm():
     signal.signal(signal.SIGUSR1, previous)
 
 
-def watchdog(*_):
+def watchdog(number, frame):
+    del number, frame
     raise TimeoutError
 
 
@@ -144,6 +146,28 @@ def test_the_iterator_goes_on_after_an_exception_from_a_handler(dataset, options
     with pytest.raises(TimeoutError):
         got.extend(batches), time.sleep(30)
     assert flat([*got, *batches]) == ALL
+
+
+def test_a_new_epoch_after_an_interrupt_never_gets_workers_that_are_out_of_step():
+    options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 1, "timeout": 20}
+    with dl.DataLoader(ALL, 3, **options) as loader:
+        for calls in range(60):
+            next(batches := iter(loader))
+            Interrupter(loader, calls, KeyboardInterrupt).next(batches, [])
+            assert flat(loader) == ALL
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sample_may_time_itself_out_and_be_skipped(workers):
+    def read(_, index):
+        previous = signal.signal(signal.SIGUSR1, watchdog)
+        try:
+            return signal.raise_signal(signal.SIGUSR1) if index == 1 else index
+        finally:
+            signal.signal(signal.SIGUSR1, previous)
+
+    loader = dl.DataLoader(Indexed(3, read), num_workers=workers, skip_errors=TimeoutError)
+    assert flat(loader) == [0, 2]
 
 
 def test_a_handler_that_c_code_has_installed_stays(tmp_path):

@@ -54,14 +54,10 @@ class WorkerProcess:
         self._pass += 1
         self.status.cells[PASS] = self._pass
         with contextlib.suppress(EOFError):  # the next epoch will find that out
-            while self._drop(self.channel.receive(wait=False)):
-                pass
+            while messages := self.channel.receive(wait=False):
+                self._read(messages)
         self.ledger.rest()
         self.submit([])
-
-    def _drop(self, messages: list[Any]) -> bool:
-        self._read(messages)
-        return bool(messages)
 
     def receive(self) -> list[Result]:
         return self._read(self.channel.receive(wait=False))
