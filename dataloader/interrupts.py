@@ -22,20 +22,27 @@ _SIGNALS = list(map(int, signal.valid_signals()))
 
 
 def raise_if_interrupt(error: BaseException) -> None:
-    """What a signal handler raises says nothing about the code that it has interrupted.
+    """What a signal handler raises says nothing about the code that it has interrupted."""
+    if _signals_behind(error):
+        raise error
 
-    A handler shows in the traceback by its code, or else by having been handed its caller's frame.
-    """
-    handlers = (getattr(handler, "func", handler) for handler in handled_signals().values())
-    codes = [getattr(handler, "__code__", None) for handler in handlers]
+
+def _signals_behind(error: BaseException) -> list[int]:
+    """A handler shows in the traceback by its code, or by having been handed a frame of it."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for caller, frame in itertools.pairwise(frames):
+    for number, handler in handled_signals().items():
+        code = getattr(getattr(handler, "func", handler), "__code__", None)
+        if any(frame.f_code is code for frame in frames):
+            return [number]
+    for frame in frames:
         arguments = inspect.getargvalues(frame)
         given = [arguments.locals.get(name) for name in arguments.args]
         if type(rest := arguments.locals.get(arguments.varargs or "")) is tuple:
             given += rest
-        if frame.f_code in codes or id(caller) in map(id, given):
-            raise error
+        for first, second in itertools.pairwise(given):
+            if type(first) is int and type(second) is FrameType and second in frames:
+                return [first]
+    return [signal.SIGINT] * isinstance(error, KeyboardInterrupt)
 
 
 def handled_signals() -> dict[int, Handler]:
@@ -100,18 +107,21 @@ def call_when_dropped(owner: object, work: Callable[[], object]) -> Callable[[],
 
     Python swallows what a finalizer raises, so signals that arrive meanwhile are sent again after.
     """
+    arrived: list[Any] = []
 
     # A generator, since it resumes inside its `try`. A function could be interrupted before that.
-    def when_dropped() -> Iterator[Iterator[None]]:
-        arrived: list[Any] = []
-        resend = map(_thread.interrupt_main, arrived)
+    def when_dropped() -> Iterator[None]:
         try:
-            yield resend
+            yield
             _noting_signals(work, arrived)
-        except KeyboardInterrupt:
-            arrived.append(signal.SIGINT)
+        except GeneratorExit:
+            pass
+        except BaseException as error:
+            if not (numbers := _signals_behind(error)):
+                raise
+            arrived.extend(numbers)
             _noting_signals(work, arrived)
-        yield resend
 
     next(steps := when_dropped())
-    return run_when_dropped(owner, map(list, steps))
+    all_steps = itertools.chain(steps, map(_thread.interrupt_main, arrived))
+    return run_when_dropped(owner, map(list, [all_steps]))

@@ -20,7 +20,7 @@ from dataloader.engine.turn import Doing, Turn
 from dataloader.engine.vetting import Ask, DealAgain, ReadMore, Vetting
 from dataloader.errors import WorkerRestartWarning, WorkerTimeoutError
 from dataloader.executors.protocol import Death
-from dataloader.resume.position import Leftovers, StreamPosition
+from dataloader.resume.position import ReaderPosition, StreamPosition
 from dataloader.worker.messages import QUESTION, Question, Result, Status, Task, Topic
 
 logger = logging.getLogger("dataloader")
@@ -137,9 +137,7 @@ class Dispatcher:
         if isinstance(position := plan.progress.position, StreamPosition):
             reader = position.of_worker(worker)
             is_as_left = plan.is_live and reader.at_start is None
-            epoch = replace(
-                epoch, position=reader._replace(before=Leftovers()) if is_as_left else reader
-            )
+            epoch = replace(epoch, position=ReaderPosition() if is_as_left else reader)
         pool.executor.begin(worker, epoch if again else replace(epoch, updates=pool.updates))
         while pool.executor.ledgers:
             self._planner.counters.ledgers.add(pool.executor.ledgers.pop())

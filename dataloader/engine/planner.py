@@ -17,6 +17,7 @@ from dataloader.engine.vetting import Findings
 from dataloader.executors.processes.executor import ProcessExecutor
 from dataloader.executors.protocol import Backend
 from dataloader.resume import checksums_v1, fitting, format
+from dataloader.resume.own_state import own_state
 from dataloader.resume.position import (
     History,
     IndexPosition,
@@ -108,6 +109,11 @@ class Planner:
     def load(self, config: Config, state: object) -> None:
         layout_v1 = functools.partial(layout_of, config, checksums_v1.describe_sequence)
         history = format.load(state, layout_of(config), layout_v1)
+        job = config.job
+        source = job.dataset if job.stream else tasks.unbatch(config)[0]
+        lives_on = not job.stream or job.persistent or not job.num_workers
+        if lives_on and not hasattr(source, "set_epoch"):
+            fitting.check_carried_state(history, layout_of(config))
         fitted = self._fit(config, history)
         latest = fitted.latest
         if latest and not config.job.stream and latest.position.standing == Standing.FINISHED:
@@ -176,7 +182,10 @@ class Planner:
         left = [Leftovers()] * (job.num_workers or 1)
         if isinstance(before, StreamPosition) and (job.persistent or not job.num_workers):
             left = [*(reader.leftovers() for reader in before.readers), *left][: len(left)]
-        position = StreamPosition(tuple(ReaderPosition(before=one) for one in left))
+        # In the caller, an interrupt in the very first batch would leave the stream further on.
+        is_first = not (before or job.num_workers or hasattr(job.dataset, "set_epoch"))
+        state = own_state(job.dataset, None) if is_first else None
+        position = StreamPosition(tuple(ReaderPosition(state=state, before=one) for one in left))
         return Progress(history.next_epoch, position)
 
     def ensure_seed(self, config: Config) -> None:

@@ -251,13 +251,15 @@ class _SamplerSource(_IndexSource):
         sampler_state, iterator_state = self._states or (None, None)
         with self._recorder.step():
             if sampler_state is not None:
-                self._sampler.load_state_dict(sampler_state)
+                with self._recorder.loading():
+                    self._sampler.load_state_dict(sampler_state)
             elif not self._start.batches:
                 self._at = SamplerPosition(state=own_state(self._sampler, None))
                 self._progress.position = self._start._replace(sampler=self._at)
             iterator: Any = iter(self._sampler)
             if iterator_state is not None:
-                iterator.load_state_dict(iterator_state)
+                with self._recorder.loading():
+                    iterator.load_state_dict(iterator_state)
         return iterator  # type: ignore[no-any-return]
 
     def _read(self) -> Iterator[Task]:

@@ -44,6 +44,19 @@ def fit(history: History, layout: Layout, is_common: Callable[[str], bool]) -> H
     return history._replace(latest=progress, layout=layout)
 
 
+def check_carried_state(history: History, layout: Layout) -> None:
+    """For a sampler or stream that is not told its epoch. Its own state may count the passes."""
+    if (progress := history.latest) and history.layout and history.layout.rank != layout.rank:
+        position = progress.position
+        owners = [position.sampler] if isinstance(position, IndexPosition) else position.readers
+        is_later = progress.epoch > 0 or position.standing == Standing.FINISHED
+        if is_later and any(owner.state for owner in owners):
+            raise CheckpointError(
+                "this is another rank's state, and the sampler or stream carries a state of its "
+                "own from epoch to epoch. Let each rank load its own, or give it a set_epoch."
+            )
+
+
 def _require_same(saved: Layout, layout: Layout, *names: str) -> None:
     for name in names:
         if (then := getattr(saved, name)) != (now := getattr(layout, name)):
@@ -106,7 +119,9 @@ def _take_over(progress: Progress, layout: Layout, is_common: Callable[[str], bo
             at_start=None if progress.released else reader.at_start and shared(reader.at_start),
             at_end=reader.at_end and shared(reader.at_end) if is_over else None,
             changed_by=reader.changed_by,
-            before=Leftovers(set_up_by=reader.before.set_up_by),
+            before=Leftovers(
+                shared(reader.before.at_end or {}) or None, None, reader.before.set_up_by
+            ),
         )
         for reader in position.readers
     )

@@ -43,6 +43,7 @@ class GeneratorRecorder:
     ) -> None:
         self._held, self._watched, self._recording = held, watched, recording
         self._played = 0
+        self._loaded: set[str] = set()
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -60,10 +61,17 @@ class GeneratorRecorder:
             used = {n: state for n, state in before.items() if self._watched[n].export() != state}
             self._recording.append(held | used)
 
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """The generators that an object's own state sets are not wound back by later steps."""
+        before = self.snapshot()
+        yield
+        self._loaded |= {path for path, state in self.snapshot().items() if state != before[path]}
+
     def snapshot(self) -> States:
         return {path: rng.export() for path, rng in self._held.items()}
 
     def restore(self, states: States) -> None:
         for path, rng in (self._held | self._watched).items():
-            if path in states:
+            if path in states and path not in self._loaded:
                 rng.restore(states[path])

@@ -21,7 +21,8 @@ from dataloader.seeding.seeds import KeyedSequence
 _ODD = 0x9E3779B1
 _HORIZON, _STRETCH = 1 << 22, 1 << 14  # words of output to search, in all and at a time
 _TWISTER_BYTES = 625 * 4
-_STAND_IN = np.random.PCG64(0)
+_STAND_IN = np.random.SFC64(0)  # reading its state checks for no signals
+_STAND_IN_STATE = dict(_STAND_IN.state)
 _TYPES = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
 reach.sought_types += _TYPES
 G = TypeVar("G")
@@ -233,20 +234,24 @@ class _Legacy(Rng):
         if type(bits := self.core._bit_generator) is not np.random.MT19937:
             return self.export()
         words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
-        return words, self._with_stand_in(np.random.RandomState.get_state, False)
+        rest = self._with_stand_in(np.random.RandomState.get_state, False)
+        return words, {"has_gauss": rest["has_gauss"], "gauss": rest["gauss"]}
 
     def set_state(self, state: State) -> None:
         if type(state) is dict:
             return self.restore(state)
-        self._with_stand_in(np.random.RandomState.set_state, state[1])
+        self._with_stand_in(np.random.RandomState.set_state, _STAND_IN_STATE | state[1])
         ctypes.memmove(self.core._bit_generator.ctypes.state_address, state[0], _TWISTER_BYTES)
 
     def _with_stand_in(self, method: Callable[..., Any], argument: object) -> Any:
         """In one step of C, so that no thread or handler meets it. Draws use a pointer instead."""
-        core, name = self.core, "_bit_generator"
-        swaps = map(setattr, [core] * 2, [name] * 2, [_STAND_IN, core._bit_generator])
+        core, bits = self.core, self.core._bit_generator
+        swaps = map(setattr, [core] * 2, ["_bit_generator"] * 2, [_STAND_IN, bits])
         steps = itertools.islice(swaps, 1), map(method, [core], [argument]), swaps
-        return list(itertools.chain(*steps))[1]
+        try:
+            return list(itertools.chain(*steps))[1]
+        finally:
+            core._bit_generator = bits
 
     def _get(self) -> Any:
         return np.random.RandomState.get_state(self.core, legacy=False)

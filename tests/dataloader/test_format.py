@@ -206,3 +206,50 @@ def test_loading_again_closes_an_iterator_that_has_not_begun():
     with pytest.raises(RuntimeError, match="was closed"):
         next(stale)
     assert flat(loader) == [6, 7]
+
+
+def test_a_state_that_a_sampler_carries_over_epochs_is_refused_on_another_rank(monkeypatch):
+    list(loader := on_rank(0, SavesItsOrder(range(8)), monkeypatch))
+    state = state_after(1, loader)
+    with pytest.raises(dl.CheckpointError, match="each rank load its own"):
+        on_rank(1, SavesItsOrder(range(8)), monkeypatch).load_state_dict(state)
+
+
+class SavesItsGenerator:
+    def __init__(self):
+        self.rng, self.left = random.Random(0), 8
+
+    def __iter__(self):
+        while self.left:
+            self.left -= 1
+            yield self.rng.randrange(1000)
+        self.left = 8
+
+    def state_dict(self):
+        return {"left": self.left, "rng": self.rng.getstate()}
+
+    def load_state_dict(self, state):
+        self.left = state["left"]
+        self.rng.setstate(state["rng"])
+
+
+def test_a_generator_that_the_sampler_saves_is_not_wound_back():
+    first, second = (dl.DataLoader(range(1000), 2, sampler=SavesItsGenerator()) for _ in range(2))
+    next(batches := iter(first))
+    second.load_state_dict(first.state_dict())
+    assert flat(second) + flat(second) == flat(batches) + flat(first)
+
+
+def test_a_stream_with_a_cursor_that_is_interrupted_in_its_first_batch_loses_nothing():
+    def interrupt_once(samples):
+        if not interrupted:
+            interrupted.append(True)
+            raise KeyboardInterrupt
+        return np.array(samples)
+
+    loader = dl.DataLoader(SavesItsOrder(range(6)), 2, collate_fn=interrupt_once)
+    interrupted = []
+    with pytest.raises(KeyboardInterrupt):
+        list(loader)
+    loader.load_state_dict(loader.state_dict())
+    assert flat(loader) == list(range(6))

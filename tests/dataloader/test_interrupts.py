@@ -1,6 +1,7 @@
 """An exception may come between any two calls inside `next()`, and a handler may save a state."""
 
 import _thread
+import contextlib
 import gc
 import itertools
 import os
@@ -168,6 +169,30 @@ def test_a_sample_may_time_itself_out_and_be_skipped(workers):
 
     loader = dl.DataLoader(Indexed(3, read), num_workers=workers, skip_errors=TimeoutError)
     assert flat(loader) == [0, 2]
+
+
+def test_interrupts_inside_numpy_lose_no_batch_and_leave_its_global_generator_whole():
+    def interrupt(*_):
+        if is_loading:
+            raise TimeoutError
+
+    bits, is_loading, got = np.random.get_bit_generator(), False, []
+    batches = iter(dl.DataLoader(range(3000), None, seed=0))
+    previous = signal.signal(signal.SIGVTALRM, interrupt)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.005, 0.005)
+    try:
+        while len(got) < 3000:
+            with contextlib.suppress(TimeoutError):
+                try:
+                    is_loading = True
+                    got.extend(batches)
+                finally:
+                    is_loading = False
+                break
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    assert got == list(range(3000)) and np.random.get_bit_generator() is bits
 
 
 def test_a_handler_that_c_code_has_installed_stays(tmp_path):
