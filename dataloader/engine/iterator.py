@@ -55,6 +55,8 @@ class BatchIterator(Iterator[Any]):
         self._failed: Position | None = None  # after the batch that has just raised
         self._skipped: list[str] | None = []  # until a batch has been delivered
         self._upcoming = planner.upcoming(config)
+        for other in planner.iterators:
+            other.spare_workers()
         planner.iterators.add(self)
         lifecycle.registry.iterators.add(self)
         self._counters.epochs += 1
@@ -217,6 +219,13 @@ class BatchIterator(Iterator[Any]):
         if self._phase in (_READY, _BUSY):
             self._phase = phase
         self._let_go(healthy=healthy)
+
+    def spare_workers(self) -> None:
+        """A traceback keeps an interrupted iterator alive. If it goes on, it gets new workers."""
+        if self._phase is _BUSY and self._pid == os.getpid() and not self._config.job.stream:
+            with self._turn.attempt() as is_free:
+                if is_free and self._dispatcher:
+                    self._dispatcher.release(healthy=True)
 
     def close(self) -> None:
         dispatcher = self._dispatcher

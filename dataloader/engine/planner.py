@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from dataloader.data.datasets import call_set_epoch, torch_data
 from dataloader.engine import lifecycle, tasks
@@ -46,6 +46,10 @@ class Plan(NamedTuple):
     """Whether workers that live on are still as the epoch before left them."""
 
 
+class LiveIterator(lifecycle.Closable, Protocol):
+    def spare_workers(self) -> None: ...
+
+
 class Planner:
     def __init__(self, seed: int | None, backend: Backend | None) -> None:
         self.history = History(seed)
@@ -58,7 +62,7 @@ class Planner:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self.iterators: WeakList[lifecycle.Closable] = WeakList()
+        self.iterators: WeakList[LiveIterator] = WeakList()
         self._kept: WorkerPool | None = None
         self._length: tuple[Progress | None, int | None] = None, None  # users' code may be slow
         self._lock = threading.RLock()

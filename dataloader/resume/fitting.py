@@ -16,7 +16,6 @@ from dataloader.resume.position import (
     StreamPosition,
     Upcoming,
 )
-from dataloader.seeding.seeds import derive
 
 _MID_EPOCH = "pipe", "subset", "sampler", "batch_size", "drop_last", "workers", "distributed"
 _ADVICE = {
@@ -104,8 +103,8 @@ def _take_over(progress: Progress, layout: Layout, is_common: Callable[[str], bo
         }
 
     position, progress.borrowed, progress.orders = progress.position, True, {}
-    if progress.seed is not None and not (is_common("torch") and is_common("loader")):
-        progress.seed = derive(progress.seed, layout.rank)
+    if not (is_common("torch") and is_common("loader")):
+        progress.seed = None  # it draws its own, as it did before
     if isinstance(position, IndexPosition):
         _require_in_order(position)
         progress.recording = list(map(shared, progress.recording))
