@@ -1,8 +1,10 @@
 # Each target makes its own virtual environment under .venvs/ and installs what it needs.
 PYTHON ?= python3
 ARGS ?=
+# The tests start thousands of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs integration differential compatibility soak flaky bench bench-wide bench-features bench-ray clean
+.PHONY: demo test lint docs integration differential portable test-3.14 compatibility soak flaky bench bench-wide bench-features bench-ray clean
 
 demo: .venvs/examples/ready
 	.venvs/examples/bin/python examples/digits.py
@@ -24,6 +26,12 @@ integration: .venvs/integration/ready
 differential: .venvs/integration/ready
 	.venvs/integration/bin/python -m tests.integration.differential $(ARGS)
 
+portable: .venvs/oldest/ready
+	SHM_PORTABLE=1 .venvs/oldest/bin/python -m pytest -n 3 -m "not sweep" --start-method spawn $(ARGS)
+
+test-3.14: .venvs/3.14/ready
+	.venvs/3.14/bin/python -m pytest -n 3 -m "not sweep" $(ARGS)
+
 compatibility:
 	tools/check-installs $(PYTHON)
 
@@ -44,6 +52,17 @@ bench-ray: .venvs/bench/ready
 
 clean:
 	rm -rf .venvs build dist site *.egg-info
+
+.venvs/oldest/ready: pyproject.toml
+	$(PYTHON) -m venv .venvs/oldest
+	.venvs/oldest/bin/pip install --quiet --editable ".[test]" \
+		"numpy==$$(sed -n 's/.*"numpy>=\([0-9.]*\)".*/\1/p' pyproject.toml).*"
+	touch $@
+
+.venvs/3.14/ready: pyproject.toml
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venvs/3.14" --channel conda-forge python=3.14 pip
+	.venvs/3.14/bin/python -m pip install --quiet --editable ".[test]"
+	touch $@
 
 .PRECIOUS: .venvs/%/ready
 .venvs/%/ready: pyproject.toml

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import statistics
 import subprocess
 import sys
 import time
@@ -91,6 +92,39 @@ for method in ("fork", "spawn", "forkserver"):
         "ms",
         cold=method == "forkserver",  # the template is a fork server, and must not be reused
     )
+
+
+@suite.case("ms", cold=True)
+def later_epoch_forkserver(variant: str) -> float:
+    """A whole epoch of 8 batches with new workers, after a first one."""
+    options = {"multiprocessing_context": "forkserver", "persistent_workers": False}
+    loader = make_loader(variant, Records(256), **options)
+    times = timeit.repeat(lambda: deque(loader, maxlen=0), "gc.enable()", repeat=4, number=1)
+    return statistics.median(times[1:]) * 1e3
+
+
+def new_loader(objects: int, variant: str) -> float:
+    """The first batch of a program's second and later loaders."""
+    _heap = [{"id": [n]} for n in range(objects // 2)]
+    times = [first_batch(partial(Records, 256), {}, variant) for _ in range(6)]
+    return statistics.median(times[1:])
+
+
+suite.add("new-loader", partial(new_loader, 0), "ms")
+suite.add("new-loader-1m-objects", partial(new_loader, 1_000_000), "ms")
+
+
+@suite.case("MB", once=True)
+def hundred_loaders(variant: str) -> float:
+    """Each with a persistent worker, in a program that holds a million objects."""
+    _heap = [{"id": [n]} for n in range(500_000)]
+    loaders = []
+    for _ in range(100):
+        loaders.append(make_loader(variant, range(64), num_workers=1))
+        deque(loaders[-1], maxlen=0)
+    return tree_pss() / 1e6
+
+
 add_rate("spawn", records, multiprocessing_context="spawn")
 
 

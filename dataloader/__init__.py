@@ -2,6 +2,7 @@
 
 import importlib
 
+import shm  # noqa: F401  # first, since it refuses Windows
 from dataloader import bridge, loader
 from dataloader.collate.leaves import default_collate, default_convert, register_collate
 from dataloader.collate.padding import Padded, pad_collate

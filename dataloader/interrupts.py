@@ -18,6 +18,9 @@ from shm.segment import run_when_dropped
 T = TypeVar("T")
 Handler = Callable[[int, FrameType | None], object]
 
+PREEMPTION = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
+"""What schedulers send to all processes of a job, some time before they kill it."""
+
 _SIGNALS = list(map(int, signal.valid_signals()))
 
 
@@ -100,6 +103,18 @@ def _noting_signals(work: Callable[[], T], arrived: list[int]) -> T:
     finally:
         del _deferring[pid]
         list(put_back)
+
+
+def outlive_preemption(may_live: Callable[[int], bool]) -> None:
+    """In a helper process: go on after a scheduler's warning if `may_live`. Forks of it do not."""
+
+    def decide(number: int, _: object, pid: int = os.getpid()) -> None:
+        if pid != os.getpid() or not may_live(number):
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    for number in PREEMPTION:
+        signal.signal(number, decide)  # SIG_IGN would pass on to subprocesses
 
 
 def call_when_dropped(owner: object, work: Callable[[], object]) -> Callable[[], object]:

@@ -4,6 +4,7 @@ Forks are numbered. Memory that was in use from `generation` g to h is visible t
 forks g to h - 1, so it is free for other uses at once if g == h, and otherwise when they end.
 """
 
+import _thread
 import functools
 import itertools
 import os
@@ -21,12 +22,16 @@ generation = 0
 _keys = itertools.count()
 
 
-def new_lock() -> threading.RLock:
+class RLock(_thread.RLock):  # type: ignore[misc, unused-ignore]
+    """A class of its own, since a new lock of the plain class may be a sign of a new generator."""
+
+
+def new_lock() -> RLock:
     """A lock that is free in a forked child, whichever thread held it in the parent.
 
     It is not wrapped, since an interrupt in a wrapper's `__exit__` would leave it held.
     """
-    lock = threading.RLock()
+    lock = RLock()
     os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
     return lock
 

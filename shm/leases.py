@@ -21,10 +21,11 @@ class Lease(Span):
 class _Loan(weakref.ref[Lease]):
     """A lease's entry in the ledger. Only C code runs when the lease dies."""
 
-    __slots__ = ("emptied", "generation", "place")
+    __slots__ = ("generation", "place", "seen_by")
     place: Place
     generation: int
-    emptied: bool
+    seen_by: range
+    """The forks during its lease, once that has ended."""
 
 
 class Ledger:
@@ -38,10 +39,12 @@ class Ledger:
         self._out: dict[Place, _Loan] = {}
         self._ended: deque[_Loan] = deque()
         self._returns: list[tuple[Place, bool]] = []
-        self._inherited: list[tuple[Place, range]] = []  # with the forks that saw each
-        self._witnesses: list[forks.Witness] = []
+        self._witnesses: dict[forks.Witness, list[_Loan]] = {}  # and the ended loans that each sees
+        self._ends: list[int] = []  # how far each segment has been leased
         self._is_idle = False
         self._freeing: dict[Place, object] = {}  # references that free a block with its lease
+        self._gates: dict[int, list[bool]] = {}  # by generation: they do so while this is filled
+        self._ungated: dict[Place, _Loan] = {}
         forks.observers.add(self)
         _ledgers.add(self)
 
@@ -51,12 +54,16 @@ class Ledger:
         twin = Mapping(size, fd, shared=False, writable=False)
         self._mappings.append(Mapping(size, fd, shared=True))
         self._twins.append(twin)
+        self._ends.append(0)
 
     def lease(self, place: Place) -> Bytes:
-        lease = Lease(self, self._address(place), place[2])
+        number, offset, size = place
+        lease = Lease(self, self._mappings[number].address + offset, size)
         loan = _Loan(lease, self._ended.append)
-        loan.place, loan.generation, loan.emptied = place, forks.generation, False
-        self._out[place] = loan
+        loan.place, loan.generation = place, forks.generation
+        self._out[place] = self._ungated[place] = loan
+        if offset + size > self._ends[number]:
+            self._ends[number] = offset + size
         return lease.bytes()
 
     def returns(self) -> list[tuple[Place, bool]]:
@@ -81,22 +88,30 @@ class Ledger:
 
     def wake(self) -> None:
         with _lock:
-            self._is_idle, self._freeing = False, {}
+            self._is_idle = False
+            self._close_gates()
 
     def tidy(self) -> None:
         with _lock:
             self._settle()
-            if self._is_idle and len(self._freeing) < len(self._out):
+            if self._is_idle:
+                while self._ungated:
+                    self._free_with_lease(self._ungated.popitem()[1])
                 newest = max([witness.generation for witness in self._witnesses], default=-1)
-                for place, loan in self._out.items():
-                    if loan.generation > newest and place not in self._freeing:
-                        self._free_with_lease(loan)
+                for generation, gate in self._gates.items():
+                    gate[:] = [True] * (generation > newest)
 
     def _free_with_lease(self, loan: _Loan) -> None:
         if (lease := loan()) is not None:
             arguments = lease.address, lease.size, system.FREE_SHARED_PAGES
-            free = functools.partial(next, itertools.starmap(system.advise, [arguments]))
-            loan.emptied, self._freeing[loan.place] = True, weakref.ref(lease, free)
+            gate = self._gates.setdefault(loan.generation, [])
+            if_open = itertools.compress([arguments], itertools.chain.from_iterable([gate]))
+            calls = itertools.starmap(system.advise, if_open)
+            self._freeing[loan.place] = weakref.ref(lease, functools.partial(next, calls))
+
+    def _close_gates(self) -> None:
+        for gate in self._gates.values():
+            gate.clear()
 
     def close(self) -> None:
         """Free every page that is not leased. Call it once the producer has ended."""
@@ -116,46 +131,48 @@ class Ledger:
 
     def isolate(self) -> None:
         """In a forked child: make the leased blocks copy-on-write, like the rest of its memory."""
-        for number, twin in enumerate(self._twins):
-            ends = (offset + size for segment, offset, size in self._out if segment == number)
-            twin.shrink(max(ends, default=0))
+        for mapping, twin, end in zip(self._mappings, self._twins, self._ends, strict=True):
+            twin.shrink(min(end, twin.size))
             if twin.size:
-                twin.move_over(self._mappings[number])
-        self._out, self._inherited, self._freeing, self._ended = {}, [], {}, deque()  # the parent's
+                twin.move_over(mapping)
+        # They are the parent's. Dropping them would write to their pages, and so copy those.
+        self._parents, self._out, self._ended = (self._out, self._ended), {}, deque()
+        self._witnesses, self._is_idle = {}, False
 
     def exposed(self) -> bool:
-        self._freeing = {}  # the child is about to see these blocks
         with _lock:
+            self._close_gates()  # the child is about to see these blocks
             self._settle()
         return bool(self._out)
 
     def forked(self, witness: forks.Witness) -> None:
-        self._witnesses.append(witness)
-
-    def _address(self, place: Place) -> int:
-        return self._mappings[place[0]].address + place[1]
+        self._witnesses[witness] = []
 
     def _settle(self) -> None:
         """Release the blocks whose leases have ended, unless a forked child may still see them."""
         if self._witnesses:
-            self._witnesses = [witness for witness in self._witnesses if not witness.ended()]
+            for witness in list(filter(forks.Witness.ended, list(self._witnesses))):
+                for loan in self._witnesses.pop(witness):
+                    self._pass_on(loan)
         while self._ended:
             loan = self._ended.popleft()
             if self._witnesses:
-                self._inherited.append((loan.place, range(loan.generation, forks.generation)))
+                loan.seen_by = range(loan.generation, forks.generation)
+                self._pass_on(loan)
             else:
                 self._release(loan.place)
-        inherited, self._inherited = self._inherited, []
-        for place, seen_by in inherited:
-            if any([witness.generation in seen_by for witness in self._witnesses]):  # noqa: C419
-                self._inherited.append((place, seen_by))
-            else:
-                self._release(place)
+
+    def _pass_on(self, loan: _Loan) -> None:
+        for witness, seen in list(self._witnesses.items()):
+            if witness.generation in loan.seen_by:
+                return seen.append(loan)
+        self._release(loan.place)
 
     def _release(self, place: Place) -> None:
-        emptied = self._out.pop(place).emptied or self._is_idle
-        if emptied and self._freeing.pop(place, None) is None:
-            system.discard_shared_pages(self._address(place), place[2])
+        del self._out[place]
+        self._ungated.pop(place, None)
+        if emptied := self._freeing.pop(place, None) is not None or self._is_idle:
+            system.discard_shared_pages(self._mappings[place[0]].address + place[1], place[2])
         self._returns.append((place, emptied))
 
 

@@ -206,7 +206,7 @@ def _reduce_memmap(array: np.ndarray) -> Reduced | None:
     root = root_of(array)
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)) or root.mode == "c":
         return None
-    if (path := system.mapped_file(address_of(root))) is None:
+    if (path := system.mapped_file(root)) is None:
         return None
     file = (path, "r" if root.mode == "r" else "r+", root.offset, root.nbytes)
     layout = (array.shape, array.dtype, address_of(array) - address_of(root), array.strides)

@@ -133,7 +133,7 @@ class Segment:
         return self
 
     def commit(self, offset: int, size: int) -> None:
-        os.posix_fallocate(self.fd, offset, size)
+        system.commit_pages(self.fd, offset, size)
 
     def write(self, offset: int, data: Bytes | memoryview) -> None:
         """Copy `data` in. Faster than storing to a mapping, which traps and zeroes each page."""

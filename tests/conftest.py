@@ -7,6 +7,7 @@ from multiprocessing import forkserver, resource_sharer
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shm import system
 from tests.helpers import SEMAPHORES, START_METHODS, Resources, eventually
 
 pytest_plugins = ["tests.flaky_plugin"]
@@ -19,6 +20,17 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--start-method", choices=START_METHODS, help="in place of Python's default")
+
+
+def pytest_runtest_setup(item):
+    if system.IS_PORTABLE and item.get_closest_marker("linux"):
+        pytest.skip("the portable calls cannot do this")
+    method = "fork" if item.get_closest_marker("forks") else item.config.option.start_method
+    multiprocessing.set_start_method(method, force=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -57,7 +57,7 @@ def imports_by_module():
 
 LAYERS = [  # from the bottom
     "shm",
-    "bridge errors interrupts stats",
+    "bridge errors interrupts native_threads stats",
     "inspection",
     "seeding",
     "collate",
@@ -107,7 +107,7 @@ def test_extras_stay_in_their_folders_and_nothing_is_imported_in_a_cycle():
 def test_extras_are_neither_imported_nor_silently_missing(tmp_path):
     script = """
         import sys, dataloader, dataloader.pipes
-        list(dataloader.DataLoader([0], num_workers=1))
+        list(dataloader.DataLoader([0], num_workers=1, multiprocessing_context="fork"))
         assert not {"torch", "ray"} & sys.modules.keys()
         class Missing:
             def find_spec(self, name, *args):

@@ -49,7 +49,7 @@ class Dispatcher:
         batches = plan.progress.position.batches
         self._replayed = 0 if config.job.stream else batches  # results below it are dropped
         self._requests = batches + config.prefetch_factor * self._workers  # as torch counts them
-        self._polled = self._since = 0.0  # the second is when the wait began that `timeout` limits
+        self._polled = self._waited = 0.0  # the second is what `timeout` limits
         self._hired: float | None = None
         self.is_cut_off = False
 
@@ -83,7 +83,7 @@ class Dispatcher:
     def take(self, asked: float) -> Result | None:
         """The next result, after waiting for it. None if there is no more, or once cut off."""
         scheduler, vetting = self.scheduler, self._vetting
-        self._turn.doing, self._since = _WORKING, asked
+        self._turn.doing, self._waited = _WORKING, 0.0
         if self._workers and asked - self._polled > _POLL_EVERY:
             self._collect()
         result = None
@@ -92,7 +92,7 @@ class Dispatcher:
                 self._vet()
             elif (result := scheduler.pop()) is not None:
                 if 0 <= result.number < self._replayed:
-                    result, self._since = None, perf_counter()
+                    result, self._waited = None, 0.0
             elif scheduler.done:
                 break
             else:
@@ -176,7 +176,7 @@ class Dispatcher:
                 else:
                     self.release(healthy=False)
                     self._begin_all(self._hire(may_keep=pool is not None))
-                self._since = perf_counter()
+                self._waited = 0.0
 
     def _ask(self, pool: WorkerPool, ask: Ask) -> bool:
         """False if there is no task, and so nothing to ask about."""
@@ -198,12 +198,12 @@ class Dispatcher:
         self._deal()
         if self._collect() or self._is_idle():
             return
-        limit = self._config.timeout
-        left = min(max(self._since + limit - perf_counter(), 0), _TICK) if limit else _TICK
+        tick = min(self._config.timeout / 10 or _TICK, _TICK)
         self._turn.doing = _WAITING
         if self.scheduler.is_brisk:
             time.sleep(_NAP)
-        is_ready = pool.executor.wait(left)
+        is_ready = pool.executor.wait(tick)
+        self._waited += min(perf_counter() - self._polled, tick)  # else the job was suspended
         self._turn.doing = _WORKING
         # The exit hook dismisses all workers before it gets to each iterator.
         self.is_cut_off |= lifecycle.registry.exiting and threading.current_thread().daemon
@@ -216,12 +216,12 @@ class Dispatcher:
         return self.scheduler.all_answered and not self._asked
 
     def _check_time(self, pool: WorkerPool) -> None:
-        waited, limit, said = perf_counter() - self._since, self._config.timeout, self._planner.said
+        waited, limit, said = self._waited, self._config.timeout, self._planner.said
         if waited < (limit or STALL_SECONDS) or (not limit and "stall" in said):
             return
         worker = next(iter(self._asked)) if self._asked else self.scheduler.awaited()
         if (seen := pool.executor.locate(worker)).task == QUESTION:
-            self._since = perf_counter()  # a trial has a time limit of its own
+            self._waited = 0.0  # a trial has a time limit of its own
             return
         stall = describe_stall(self._job, worker, seen, self.scheduler.queues[worker])
         if limit:
@@ -241,7 +241,7 @@ class Dispatcher:
             if isinstance(event, Death):
                 self._replace(pool, event)
             elif event.number == QUESTION:
-                ask, self._since = Ask(event.worker, self._asked.pop(event.worker)), self._polled
+                ask, self._waited = Ask(event.worker, self._asked.pop(event.worker)), 0.0
                 vetting.take_answer(ask, event.value if event.status == _BATCH else None)
             else:
                 scheduler.finish(event)

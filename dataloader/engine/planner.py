@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -33,7 +32,7 @@ from dataloader.seeding.generators import draw_seed, global_rngs
 from dataloader.seeding.seeds import derive, epoch_step
 from dataloader.worker.managed import ManagedStream
 from dataloader.worker.messages import Epoch
-from shm.forks import WeakList
+from shm.forks import RLock, WeakList
 
 
 class Plan(NamedTuple):
@@ -65,11 +64,11 @@ class Planner:
         self.iterators: WeakList[LiveIterator] = WeakList()
         self._kept: WorkerPool | None = None
         self._length: tuple[Progress | None, int | None] = None, None  # users' code may be slow
-        self._lock = threading.RLock()
+        self._lock = RLock()
         lifecycle.after_fork.add(self)
 
     def renew_lock(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | dict.fromkeys(("iterators", "_kept", "_lock"))

@@ -42,11 +42,10 @@ class RestartPolicy:
         what = f"worker {death.worker} {death.cause} while {activity}"
         blamed = next(iter(tasks), ("idle", death.worker))
         self._deaths[blamed] += 1
+        survives = isinstance(job.dataset, ManagedStream) and job.dataset.survives_a_crash()
         if death.hopeless:
             reason = ""
-        elif job.stream and not (
-            isinstance(job.dataset, ManagedStream) and job.dataset.survives_a_crash()
-        ):
+        elif job.stream and death.last_seen.started and not survives:
             reason = "A hand-written stream cannot go on from where it was."
         elif self._deaths[blamed] > self._max_restarts:
             count = self._deaths[blamed]

@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -244,7 +244,7 @@ class _Walk:
         return all(issubclass(type(one), type) for one in found)
 
 
-def of_types(values: list[object], type_ids: set[int]) -> Iterator[object]:
+def of_types(values: list[object], type_ids: Set[int]) -> Iterator[object]:
     return itertools.compress(values, map(type_ids.__contains__, map(id, map(type, values))))
 
 

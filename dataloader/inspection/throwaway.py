@@ -7,7 +7,6 @@ import pickle
 import select
 import signal
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
@@ -15,8 +14,9 @@ from typing import Generic, NamedTuple, NoReturn, TypeVar
 
 import psutil
 
-from dataloader.interrupts import undisturbed
-from shm import system
+from dataloader import native_threads
+from dataloader.interrupts import call_when_dropped, outlive_preemption, undisturbed
+from shm import pages, system
 
 T = TypeVar("T")
 
@@ -44,18 +44,17 @@ def observe(work: Callable[[], Iterable[T]], *, sealed: bool = False) -> Observe
             pid = os.fork()
         if not pid:
             held.close()
-            if sealed:
-                sys.addaudithook(_refuse_to_reach_out)
-            _run(work, writer, lifeline)
+            _run(work, writer, lifeline, sealed)
         stack.callback(_end, pid)
         writer.close()
         return reader, pid
 
     stack = contextlib.ExitStack()
+    clean_up = call_when_dropped(start, stack.close)
     try:
         return _listen(*undisturbed(start))
     finally:
-        undisturbed(stack.close)
+        clean_up()
 
 
 def _refuse_to_reach_out(event: str, _: object) -> None:
@@ -68,13 +67,22 @@ def _pipe(stack: contextlib.ExitStack) -> tuple[Connection, Connection]:
     return stack.enter_context(Connection(read_end)), stack.enter_context(Connection(write_end))
 
 
-def _run(work: Callable[[], Iterable[T]], writer: Connection, lifeline: Connection) -> NoReturn:
+def _run(
+    work: Callable[[], Iterable[T]], writer: Connection, lifeline: Connection, sealed: bool
+) -> NoReturn:
     try:
-        gc.freeze()  # the finalizers of inherited garbage are the parent's to run
+        gc.disable()  # the finalizers of inherited garbage are the parent's to run
+        gc.unfreeze()
         os.setpgid(0, 0)
         system.kill_on_hangup(lifeline.fileno(), -os.getpid())
         signal.set_wakeup_fd(-1)
+        outlive_preemption(bool)
+        pages.map_copy_on_write(pages.shared_regions())
         system.stop_sharing(keep={writer.fileno(), lifeline.fileno()})
+        gc.freeze()
+        gc.enable()
+        if sealed:
+            sys.addaudithook(_refuse_to_reach_out)
         for step in work():
             writer.send_bytes(pickle.dumps(step))
         writer.send_bytes(b"")
@@ -95,12 +103,11 @@ def _listen(reader: Connection, pid: int) -> Observed[T]:
 def _has_spoken(reader: Connection, pid: int) -> bool:
     poller = select.poll()
     poller.register(reader, select.POLLIN)
-    began = worked = time.monotonic()
-    used = 0.0
+    used = idle = waited = 0.0  # counted in ticks, since the job may be suspended meanwhile
     while not poller.poll(_TICK * 1000):
-        now, before, used = time.monotonic(), used, sum(psutil.Process(pid).cpu_times()[:2])
-        worked = now if used > before else worked
-        if now - worked > IDLE_SECONDS or now - began > _BUSY_SECONDS:
+        before, used = used, sum(psutil.Process(pid).cpu_times()[:2])
+        idle, waited = 0 if used > before else idle + _TICK, waited + _TICK
+        if idle > IDLE_SECONDS or waited > _BUSY_SECONDS:
             return False
     return True
 
@@ -111,3 +118,4 @@ def _end(pid: int) -> None:
             os.kill(target, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):  # the program ignores SIGCHLD
         os.waitpid(pid, 0)
+    native_threads.remove_registration(pid)

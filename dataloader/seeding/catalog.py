@@ -91,7 +91,8 @@ class Catalog:
     def update(self, found: Reach, *, scan: bool) -> None:
         """Take stock anew. The heap is scanned only once."""
         if scan and self._strays is None:
-            self._strays = scan_heap()
+            rngs = [*global_rngs().values(), *(held.rng for held in held_in(found))]
+            self._strays = scan_heap([rng.core for rng in rngs])
         known = {id(held.rng.core): held for held in self.held}
         self.held = held_in(found, self._strays or ())
         for held in self.held:

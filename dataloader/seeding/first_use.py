@@ -9,12 +9,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from dataloader.errors import DisagreementError
 from dataloader.inspection.digest import digest
 from dataloader.inspection.objects import attributes, defines
 from dataloader.inspection.reach import Reach
+from dataloader.seeding.generators import NUMPY_LOCK
 
 OrderDigests = tuple[str, str]
 """Checksums of a sequence's items, and of their order."""
@@ -23,7 +22,6 @@ _MOST_WATCHED = 256
 _MOST_RECORDS = 100_000  # items that are more than numbers and strings take microseconds each
 _FALSE_ALARMS = 8
 _CONTAINERS = dict, list, set, deque
-_LOCK = type(np.random.PCG64(0).lock)
 
 
 class ChangeWatch:
@@ -76,7 +74,7 @@ class ChangeWatch:
 
 def _census() -> int:
     """Each `Random` refers to its class, and each of NumPy's generators has a lock that does."""
-    return sys.getrefcount(random.Random) + sys.getrefcount(_LOCK)
+    return sys.getrefcount(random.Random) + sys.getrefcount(NUMPY_LOCK)
 
 
 def _scope_of(owner: object) -> dict[str, Any] | None:

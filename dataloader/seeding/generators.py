@@ -23,6 +23,7 @@ _HORIZON, _STRETCH = 1 << 22, 1 << 14  # words of output to search, in all and a
 _TWISTER_BYTES = 625 * 4
 _STAND_IN = np.random.SFC64(0)  # reading its state checks for no signals
 _STAND_IN_STATE = dict(_STAND_IN.state)
+NUMPY_LOCK: Any = type(_STAND_IN.lock)
 _TYPES = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator
 reach.sought_types += _TYPES
 G = TypeVar("G")

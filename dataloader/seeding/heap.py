@@ -1,16 +1,24 @@
 """The scan of the whole heap, for generators that no walk from the dataset finds."""
 
+import functools
 import gc
 import itertools
+import random
 import sys
 import types
+import weakref
+from threading import Condition
+from typing import Any
 
 import numpy as np
 
-from dataloader.inspection.objects import attributes, module_name
+from dataloader.inspection.objects import attributes
 from dataloader.inspection.reach import of_types
-from dataloader.seeding.generators import generator_types
+from dataloader.seeding.generators import NUMPY_LOCK, generator_types
 
+_MOST_LOCKS = 64  # each is compared with every reference on the heap
+_latest = types.SimpleNamespace(census=[], found=[], locks=[])
+_others_locks: weakref.WeakSet[object] = weakref.WeakSet()
 _BOOKKEEPERS = ("tempfile.", "sympy.", "datasets.", "webdataset.", "torch.utils.data.datapipes.")
 
 
@@ -22,22 +30,71 @@ def keeps_own_generators(dotted_name: str) -> bool:
     return not dotted_name.startswith("datasets.") or "datasets.iterable_dataset" in sys.modules
 
 
-def scan_heap() -> list[object]:
-    """Every generator that the collector or a module knows of, except libraries' own."""
-    scopes = [vars(m) for m in list(sys.modules.values()) if type(m) is types.ModuleType]
+def scan_heap(known: list[object]) -> list[object]:
+    """Every generator that the collector or a module knows of, except libraries' own.
+
+    It may leave out the `known` cores. Touching an object copies its page, which live workers
+    share, so it asks only for what refers to a class or a lock.
+    """
     kinds = [kind for kind in generator_types() if kind is not np.random.BitGenerator]
     for kind in kinds:
         kinds.extend(type.__subclasses__(kind))
     type_ids = set(map(id, kinds))
-    generators = *_on_the_heap(type_ids), *of_types(gc.get_referents(*scopes), type_ids)
-    found = {id(generator): generator for generator in generators}
-    # A library's own are its globals, or attributes of them.
-    level = [scope for scope in scopes if keeps_own_generators(module_name(scope))]
-    for generator in gc.get_referents(*level):
+    of_modules, of_libraries = _in_modules(len(sys.modules), frozenset(type_ids))
+    classes = [NUMPY_LOCK, *(kind for kind in kinds if issubclass(kind, random.Random))]
+    if _census(classes) != _latest.census:
+        _latest.census = _latest.found = _latest.locks = []
+        near = gc.get_referrers(*classes, Condition)
+        owners = _owners_of_locks(near, known, type_ids)
+        _latest.found = [*owners, *of_types(near, type_ids), *known]
+        _latest.locks = list(of_types(near, {id(NUMPY_LOCK)}))
+        del near, owners
+        _latest.census = _census(classes)
+    of_script = of_types(gc.get_referents(vars(sys.modules["__main__"])), type_ids)
+    found = {id(generator): generator for generator in (*_latest.found, *of_modules, *of_script)}
+    names = dict.get(vars(sys.modules.get("tempfile", sys)), "_name_sequence")
+    for generator in (*of_libraries, attributes(names).get("_rng")):
         found.pop(id(generator), None)
-    if names := dict.get(vars(sys.modules.get("tempfile", sys)), "_name_sequence"):
-        found.pop(id(attributes(names).get("_rng")), None)
     return list(found.values())
+
+
+def _census(classes: list[type]) -> list[int]:
+    """Each instance refers to its class. `_latest` keeps the old alive, so a new one shows."""
+    return list(map(sys.getrefcount, classes))
+
+
+@functools.lru_cache(maxsize=1)
+def _in_modules(count: int, type_ids: frozenset[int]) -> tuple[list[object], list[object]]:
+    """The generators among all globals, and among libraries'. The collector misses torch's."""
+    scopes = {n: vars(m) for n, m in sys.modules.copy().items() if type(m) is types.ModuleType}
+    libraries = [scope for name, scope in scopes.items() if keeps_own_generators(f"{name}.")]
+    everyones, theirs = gc.get_referents(*scopes.values()), gc.get_referents(*libraries)
+    return list(of_types(everyones, type_ids)), list(of_types(theirs, type_ids))
+
+
+def _owners_of_locks(near: list[Any], known: list[object], type_ids: set[int]) -> list[object]:
+    """NumPy's generators refer to no class, but each shares a lock with its bit generator."""
+    bits = (getattr(core, "_bit_generator", core) for core in known if _is_numpys(core))
+    taken = {id(np.random.BitGenerator.lock.__get__(one)) for one in bits}  # type: ignore[attr-defined, unused-ignore]
+    taken |= {id(vars(one).get("_lock")) for one in near if type(one) is Condition}
+    single = [NUMPY_LOCK()] * 2  # to compare with: one reference for an owner, and one for `near`
+    locks = [*(one for one in near if type(one) is NUMPY_LOCK), single[0]]
+    counts = list(map(sys.getrefcount, locks))
+    locks = [
+        lock
+        for lock, count in zip(locks, counts, strict=True)
+        if count > counts[-1] and id(lock) not in taken and lock not in _others_locks
+    ]
+    if len(locks) > _MOST_LOCKS:
+        return _on_the_heap(type_ids)
+    owners = list(of_types(gc.get_referrers(*locks), type_ids)) if locks else []
+    theirs = set(map(id, gc.get_referents(*owners)))
+    _others_locks.update(lock for lock in locks if id(lock) not in theirs)
+    return owners
+
+
+def _is_numpys(core: object) -> bool:
+    return issubclass(type(core), np.random.RandomState | np.random.BitGenerator)
 
 
 def _on_the_heap(type_ids: set[int]) -> list[object]:

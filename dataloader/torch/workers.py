@@ -28,7 +28,6 @@ def use_one_thread() -> None:
 
 
 def enter_worker(info: WorkerInfo, number: int, seed: int, first: Epoch | None) -> None:
-    use_one_thread()
     install_short_cuts()
     fields = {"id": number, "num_workers": info.num_workers, "seed": seed, "dataset": info.dataset}
     private.set_worker_info(_WorkerInfo(**fields))

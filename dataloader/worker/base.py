@@ -5,13 +5,14 @@ import sys
 from time import perf_counter
 from typing import Any
 
+from dataloader import native_threads
 from dataloader.data.worker_info import WorkerInfo, set_worker_info
 from dataloader.errors import add_note
 from dataloader.inspection.reach import Reach
 from dataloader.interrupts import raise_if_interrupt
 from dataloader.seeding import sample
 from dataloader.seeding.generators import Borrowed
-from dataloader.worker import epoch_sync, files, native_threads
+from dataloader.worker import epoch_sync, files
 from dataloader.worker.fetch import Cell, stock_collator
 from dataloader.worker.messages import (
     QUESTION,
@@ -85,6 +86,8 @@ class Worker:
             if {"torch", "get_worker_info"} <= self._found.names:
                 with contextlib.suppress(ImportError):  # it would be too late at the first sample
                     torch_worker.require("torch's worker info")
+            if not self._epochs and (torch := torch_worker.get()):  # later, the hook's choice holds
+                torch.use_one_thread()
             self._introduce()
         self._reseeder.begin()
         if self._in_caller or self._epochs:

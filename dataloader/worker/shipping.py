@@ -4,9 +4,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeVar
 
+from dataloader import native_threads
 from dataloader.collate.leaves import user_rules
 from dataloader.inspection.reach import Reach
-from dataloader.worker import failures, native_threads
+from dataloader.worker import failures
 from dataloader.worker.messages import Job
 
 T = TypeVar("T")

@@ -68,8 +68,8 @@ PLANTED = """
         planted("collate", 0.04)
     def hook(worker):
         planted("start", 0.02)
-    options = dict(num_workers=1, collate_fn=collate, worker_init_fn=hook)
-    loader = dl.DataLoader(Data(range(96)), 8, **options)
+    options = dict(collate_fn=collate, worker_init_fn=hook, multiprocessing_context="fork")
+    loader = dl.DataLoader(Data(range(96)), 8, num_workers=1, **options)
     for _ in range(10 if cause == "start" else 1):
         for batch in loader:
             planted("step", 0.08)
@@ -108,7 +108,7 @@ def test_a_killed_worker_a_raising_script_and_odd_text_do_not_cost_the_report(tm
                     marker.touch()
                     os.kill(os.getpid(), 9)
                 return 0
-        list(dl.DataLoader(Data(), sampler=[Key()], num_workers=1))
+        list(dl.DataLoader(Data(), sampler=[Key()], num_workers=1, multiprocessing_context="fork"))
         raise KeyError("the script's own")
     """
     done, report = profile(tmp_path, script, tmp_path / "marker", check=False)
@@ -142,7 +142,8 @@ def test_a_module_runs_with_its_own_name_arguments_and_exit_code(tmp_path):
 def test_an_endless_run_reports_on_ctrl_c(tmp_path):
     script = """
         import itertools, dataloader as dl
-        for step, _ in enumerate(dl.DataLoader(itertools.count(), num_workers=1)):
+        loader = dl.DataLoader(itertools.count(), num_workers=1, multiprocessing_context="fork")
+        for step, _ in enumerate(loader):
             if step == 5:
                 print("running", flush=True)
     """

@@ -49,6 +49,7 @@ class Interrupter:
     def trace(self, frame, event, argument):
         self.calls -= os.getpid() == self.pid
         if self.calls == -1:
+            sys.settrace(None)
             # Unlike a call, unpacking leaves the signal pending until the traced code sees it.
             (_,) = map(_thread.interrupt_main, [signal.SIGUSR1])
 
@@ -72,6 +73,7 @@ def numbers(batches):
     return [int(np.ravel(sample)[0]) for batch in batches for sample in batch]
 
 
+@pytest.mark.sweep
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("name", DATASETS)
 @pytest.mark.parametrize(("workers", "before"), [(0, 0), (0, 2), (0, 3), (1, 1), (1, 3)])
@@ -149,6 +151,7 @@ def test_the_iterator_goes_on_after_an_exception_from_a_handler(dataset, options
     assert flat([*got, *batches]) == ALL
 
 
+@pytest.mark.sweep
 def test_a_new_epoch_after_an_interrupt_never_gets_workers_that_are_out_of_step():
     options = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 1, "timeout": 20}
     with dl.DataLoader(ALL, 3, **options) as loader:
@@ -217,6 +220,7 @@ def test_no_python_code_runs_when_a_batch_dies():
     assert calls == [] and loader.stats().shared_bytes == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.processes
 def test_ctrl_c_is_never_swallowed_while_workers_start_run_and_end():
     rng, loader = random.Random(0), dl.DataLoader(np.zeros((6, 10_000)), num_workers=2)

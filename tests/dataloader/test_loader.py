@@ -65,6 +65,7 @@ class Nested:
         return random_sample(random.Random(self.layout), index)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("method", "cases"), [("fork", 150), ("spawn", 10), ("forkserver", 30)])
 def test_batches_equal_those_of_a_plain_loop(method, cases):
     rng = random.Random(method)
@@ -250,6 +251,7 @@ def test_workers_have_their_info_their_hook_and_one_blas_thread(start_method, mo
     assert dl.get_worker_info() is None and threadpoolctl.threadpool_info() == before
 
 
+@pytest.mark.forks
 def test_a_thread_count_that_the_user_has_set_stays(monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
     options = {"collate_fn": describe_worker, "worker_init_fn": mark}
@@ -257,6 +259,7 @@ def test_a_thread_count_that_the_user_has_set_stays(monkeypatch):
         assert 2 in next(iter(dl.DataLoader(Pids(), num_workers=1, **options)))[-1]
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize("workers", [0, 1])
 def test_threads_read_a_batch_together_and_report_the_first_error(workers):
     class Meeting(Pids):

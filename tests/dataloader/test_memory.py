@@ -10,6 +10,7 @@ import pytest
 import dataloader as dl
 import shm
 from dataloader.executors.processes import child
+from shm import system
 from tests.helpers import eventually, flat, run_python, write_script
 
 
@@ -30,12 +31,13 @@ class Sized:
         return np.full(self.sizes[index], index, np.int32), os.getpid()
 
 
+@pytest.mark.linux
 def test_slices_of_thousands_of_kept_batches_stay_intact(tmp_path):
     script = """
         import resource, numpy as np, dataloader as dl
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         table = np.broadcast_to(np.arange(100, dtype="i4")[:, None], (100, 5000))
-        loader = dl.DataLoader(table, 2, num_workers=2)
+        loader = dl.DataLoader(table, 2, num_workers=2, multiprocessing_context="fork")
         kept = [batch[:, -3:] for _ in range(100) for batch in loader]
         assert loader.stats().shared_bytes > 5000 * 40_000
         assert (np.concatenate(kept) == np.tile(table[:, :3], (100, 1))).all()
@@ -44,6 +46,7 @@ def test_slices_of_thousands_of_kept_batches_stay_intact(tmp_path):
     assert run_python(write_script(tmp_path, script)).stdout == "5000\n"
 
 
+@pytest.mark.linux
 def test_shared_memory_stays_flat_over_batches_of_random_sizes():
     sizes = np.random.default_rng(0).integers(10_000, 250_000, 1000)
     options = {"num_workers": 2, "prefetch_factor": 2, "persistent_workers": True}
@@ -64,6 +67,7 @@ def test_kept_labels_do_not_hold_their_images():
     assert flat(labels) == list(range(64)) and loader.stats().shared_bytes == 0
 
 
+@pytest.mark.linux
 def test_idle_workers_give_their_pages_back(monkeypatch):
     monkeypatch.setattr(child, "TRIM_SECONDS", 0.05)
     options = {"persistent_workers": True, "multiprocessing_context": "fork"}
@@ -158,7 +162,9 @@ def test_spawned_workers_map_one_copy_of_large_arrays_and_remap_files(tmp_path, 
     options = {"collate_fn": inspect, "multiprocessing_context": method}
     first, second = dl.DataLoader(range(2), num_workers=2, **options)
     assert [path for _, path, _ in first] == [path for _, path, _ in second]
-    assert ["/dev/shm/#" in path for _, path, _ in first] == [1, 1, 1, 0, 0, 1]
+    assert [
+        ("shm-dataloader-" if system.IS_PORTABLE else "/dev/shm/#") in path for _, path, _ in first
+    ] == [1, 1, 1, 0, 0, 1]
     assert first[3][:2] == (np.memmap, str(tmp_path / "a.npy"))
     assert all(np.array_equal(got, sent) for (*_, got), sent in zip(first, arrays, strict=True))
 

@@ -115,6 +115,7 @@ def read_with_late_shuffle(_):
     yield from shuffle_late(list(range(150, 200)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "pipe",
     [

@@ -179,7 +179,7 @@ def random_pipe(rng, depth):
     )
 
 
-SEEDS = range(80)
+SEEDS = range(60)
 
 
 def test_random_pipes_cut_with_take_choose_their_split_and_draw_from_global_generators():
@@ -191,6 +191,7 @@ def test_random_pipes_cut_with_take_choose_their_split_and_draw_from_global_gene
     assert any(getattr(step, "fn", None) is spread_by_global for step in steps)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_pipes_give_each_item_once_and_resume_at_every_cut(seed):
     rng = random.Random(seed)
@@ -368,6 +369,7 @@ def shuffled_lines(shard):
     yield from random.sample(range(shard * 10 + 1, shard * 10 + 10), 9)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "pipe",

@@ -13,6 +13,7 @@ from tests.resuming import through_json
 SAVED = json.loads((Path(__file__).parent / "states_v1_by_source.json").read_text())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", SAVED)
 @pytest.mark.parametrize("saved_again_after", [None, 0, 1])
 def test_every_kind_of_source_resumes_with_the_same_batches(case, saved_again_after):

@@ -75,6 +75,7 @@ SAMPLERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", SAMPLERS)
 @pytest.mark.parametrize(
     ("workers", "later", "set_epoch"), [(0, 0, False), (2, 0, True), (0, 2, True)]
@@ -117,6 +118,7 @@ class CountsItsPasses:
         return iter(np.random.default_rng(self.epoch).permutation(5))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("stream", [SplitsItself, Noise, Stateful, CountsItsPasses])
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
 def test_streams_resume_at_every_batch(stream, workers, persistent):
@@ -130,7 +132,8 @@ def test_resuming_across_a_process_restart(tmp_path):
         from tests.dataloader.test_resuming import Augmented
         dataset, saved, stop = Augmented(20), pathlib.Path(sys.argv[1]), int(sys.argv[2])
         dataset.rng = __import__("numpy").random.default_rng(1)
-        loader, first = dl.DataLoader(dataset, 3, True, num_workers=2, seed=4), 0
+        options = dict(num_workers=2, seed=4, multiprocessing_context="fork")
+        loader, first = dl.DataLoader(dataset, 3, True, **options), 0
         if saved.exists():
             first, state = json.loads(saved.read_text())
             loader.load_state_dict(state)

@@ -12,6 +12,7 @@ import pytest
 
 import dataloader as dl
 from dataloader.seeding.generators import narrow_seed
+from dataloader.seeding.heap import scan_heap
 from dataloader.seeding.seeds import epoch_step
 from tests.helpers import assert_same, flat, run_python, write_script
 
@@ -139,6 +140,7 @@ def test_opting_out(start_method):
     assert len(np.unique(epochs(dataset, 1, 1, reseed=False, **options))) == 2
 
 
+@pytest.mark.forks
 def test_the_search_runs_no_user_code_and_survives_any_heap():
     def trip(*args):
         tripped.append(args[1:])
@@ -179,6 +181,28 @@ def test_a_generator_that_only_the_heap_scan_finds(tmp_path, method):
             print(len(set(dl.DataLoader(range(6), **options))))
     """
     assert run_python(write_script(tmp_path, script)).stdout == "6\n"
+
+
+@pytest.mark.parametrize("count", [1, 100])
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_the_heap_scan_finds_generators_that_no_module_names(make, count):
+    hidden = [make(seed) for seed in range(count)]
+    assert set(map(id, hidden)) <= set(map(id, scan_heap([])))
+
+
+@pytest.mark.linux
+def test_a_new_loader_copies_no_pages_that_live_workers_share(tmp_path):
+    script = """
+        import threading, numpy as np, psutil, dataloader as dl
+        locks = [make() for make in (threading.RLock, threading.Condition) * 100]
+        records, stray = [{"id": [n]} for n in range(500_000)], [np.random.default_rng(0)]
+        options = dict(num_workers=1, multiprocessing_context="fork", persistent_workers=True)
+        list(first := dl.DataLoader(range(4), **options))
+        before = psutil.Process().memory_full_info().uss
+        list(dl.DataLoader(range(4), **options))
+        print(psutil.Process().memory_full_info().uss - before)
+    """
+    assert int(run_python(write_script(tmp_path, script)).stdout) < 15e6  # of 150 MB
 
 
 def test_the_heap_scan_does_not_disturb_a_thread_that_builds_a_tuple():

@@ -79,6 +79,7 @@ def pick_and_log(self):
     return pick(self)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "produce",
     [pick, pick_and_augment, pick_with_noise_on_it, pick_and_stamp, pick_in_bulk, pick_and_log],

@@ -79,6 +79,7 @@ def test_a_block_that_a_forked_child_may_hold_is_not_recycled():
     os.close(read_end), os.close(write_end)
 
 
+@pytest.mark.linux
 def test_idle_pages_are_given_back_and_kept_blocks_stay():
     link = Link()
     kept, *dropped = (link.send(lambda: np.full(1 << 20, 7, np.uint8)) for _ in range(8))
@@ -125,3 +126,17 @@ def test_leased_blocks_are_copy_on_write_in_children_and_grandchildren(closed):
 
     assert in_a_fork(lambda: add_ten(11) and in_a_fork(lambda: add_ten(21)) and add_ten(21))
     assert (first == 2).all() and (last == 1).all()
+
+
+def test_blocks_that_a_child_may_hold_are_looked_at_again_only_when_it_ends(monkeypatch):
+    link = Link()
+    kept = [link.send(lambda: np.full(LARGE, 1)) for _ in range(50)]
+    read_end, write_end = os.pipe()
+    if not (pid := os.fork()):
+        os._exit(len(os.read(read_end, 1)))
+    kept.clear(), link.send(list)
+    with monkeypatch.context() as patch:
+        patch.delattr(type(link.ledger), "_pass_on")
+        assert link.ledger.returns() == [] and link.ledger.leased_bytes() > 0
+    os.write(write_end, b"x"), os.waitpid(pid, 0), os.close(read_end), os.close(write_end)
+    assert link.ledger.leased_bytes() == 0

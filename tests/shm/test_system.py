@@ -1,10 +1,14 @@
+import ast
 import os
+import re
 
 import pytest
 
 from shm import system
+from tests.helpers import ROOT, run_python
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("membership", "files", "quota"),
     [
@@ -21,3 +25,24 @@ def test_usable_cpus_respects_quotas(tmp_path, membership, files, quota):
         (tmp_path / name).write_text(text)
     expected = quota or len(os.sched_getaffinity(0))
     assert system.usable_cpus(tmp_path, tmp_path / "self") == expected
+
+
+def public_names(module):
+    tree = ast.parse((ROOT / "shm" / "system" / f"{module}.py").read_text())
+    targets = (target for node in tree.body for target in getattr(node, "targets", ()))
+    names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    names |= {node.id for target in targets for node in ast.walk(target) if type(node) is ast.Name}
+    return {name for name in names - {"libc"} if not name.startswith("_")}
+
+
+def test_each_linux_call_has_a_twin_and_none_is_made_elsewhere():
+    assert public_names("linux") == public_names("portable")
+    calls = "/proc/[s{t]|O_TMPFILE|memfd|fallocate|MADV_REMOVE|F_SETSIG|MSG_CMSG|affinity\\(|mremap"
+    files = (file for package in ("shm", "dataloader") for file in (ROOT / package).rglob("*.py"))
+    assert [file.name for file in files if re.search(calls, file.read_text())] == ["linux.py"]
+
+
+@pytest.mark.parametrize("package", ["shm", "dataloader"])
+def test_windows_is_told_to_use_wsl(package):
+    script = f"import sys; sys.platform = 'win32'; sys.modules['fcntl'] = None; import {package}"
+    assert run_python("-c", script, check=False).stderr.endswith("run it under WSL.\n")

@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
+from shm import system
+
 BEGIN, TASKS, SEGMENT, RESULT = range(4)
 """The first field of each message. Messages are plain tuples, which pickle fastest."""
 
 _LENGTH = struct.Struct("Q")
 _ANCILLARY = socket.CMSG_SPACE(64 * 4)
 # As plain ints: operations on the enums take longer than the system call.
-_NO_SIGNAL, _DONT_WAIT = int(socket.MSG_NOSIGNAL), int(socket.MSG_DONTWAIT)
-_CLOSE_ON_EXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
+_NO_SIGNAL, _DONT_WAIT = system.SEND_FLAGS, int(socket.MSG_DONTWAIT)
+_CLOSE_ON_EXEC, _TRUNCATED = system.RECEIVE_FLAGS, int(socket.MSG_CTRUNC)
 
 
 private: weakref.WeakSet[socket.socket | Connection] = weakref.WeakSet()

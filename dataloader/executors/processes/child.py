@@ -8,18 +8,21 @@ import os
 import select
 import signal
 import socket
+import sys
 from collections import deque
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from time import perf_counter
 from typing import Any
 
+from dataloader import native_threads
 from dataloader.executors.processes.channel import BEGIN, RESULT, SEGMENT, Channel
-from dataloader.executors.processes.status_page import OFFSET, PASS, TASK, StatusPage
+from dataloader.executors.processes.status_page import LOADED, OFFSET, PASS, TASK, StatusPage
 from dataloader.inspection.reach import Reach
-from dataloader.worker import files, native_threads
+from dataloader.interrupts import PREEMPTION, outlive_preemption
+from dataloader.worker import files
 from dataloader.worker.managed import ManagedStream, seems_to_split
-from dataloader.worker.messages import Job, Task
+from dataloader.worker.messages import QUESTION, Job, Task
 from dataloader.worker.shipping import unpack
 from dataloader.worker.wire import Responder, blocks_of
 from shm import system
@@ -45,10 +48,14 @@ def main(
     end: socket.socket,
     lifeline: Connection,
     status: StatusPage,
+    trainer: int,
 ) -> None:
     channel = Channel(end)
-    _leave_the_terminal()
+    system.leave_the_terminal()
+    _take_signals(trainer, status)
     status.attend()
+    gc.enable()
+    gc.set_threshold(gc.get_threshold()[0] or 700)
     with contextlib.suppress(EOFError, ConnectionError):
         first: list[Any] = []
         while not first:
@@ -59,15 +66,19 @@ def main(
         _Server(responder, channel, status).serve(first)
 
 
-def _leave_the_terminal() -> None:
-    """Form a process group, which Ctrl-C does not reach and which one signal can end."""
-    os.setpgid(0, 0)
+def _take_signals(trainer: int, status: StatusPage) -> None:
+    # In a fork, numba's OpenMP sends itself SIGTERM, and if that returns, skips the computation.
+    may_be_numbas = "numba.np.ufunc.omppool" in sys.modules
+
+    def may_live(number: int) -> bool:
+        is_ours = status.cells[PASS] < 0  # the trainer is stopping its workers
+        is_numbas = may_be_numbas and number == signal.SIGTERM
+        return not (is_ours or is_numbas) and system.survives_signal(trainer, number)
+
     signal.set_wakeup_fd(-1)
-    for number in (signal.SIGTTIN, signal.SIGTTOU):  # they would stop a background group for good
-        signal.signal(number, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    outlive_preemption(may_live)
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass on to subprocesses
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, *PREEMPTION])
 
 
 def files_in(reach: Reach) -> list[io.IOBase]:
@@ -76,7 +87,9 @@ def files_in(reach: Reach) -> list[io.IOBase]:
 
 def _settle(payload: Inheritance | Packed) -> tuple[Job, Reach]:
     if isinstance(payload, Packed):
-        return unpack(payload.load())
+        unpacked = unpack(payload.load())
+        gc.freeze()
+        return unpacked
     gc.freeze()  # a collection would write to every inherited object, and so copy its page
     native_threads.limit(payload.libraries)
     job, found = payload.job, payload.found
@@ -112,6 +125,7 @@ class _Server:
             self._pass, epoch = fields
             self._tasks.clear()
             self._responder.begin(epoch)
+            native_threads.remove_registration(os.getpid())  # now, since the trainer may be killed
         else:
             returns, tasks = fields
             for place, emptied in returns:
@@ -138,6 +152,7 @@ class _Server:
             self._channel.send((SEGMENT, size), segment.fd)
         self._channel.send((RESULT, self._pass, answer))
         cells[TASK] = cells[OFFSET] = -1
+        cells[LOADED] |= task.number != QUESTION
         if (now := perf_counter()) - self._trimmed > TRIM_SECONDS:
             self._trimmed = now
             self._arena.trim()

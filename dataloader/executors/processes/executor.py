@@ -5,18 +5,23 @@ import functools
 import os
 import select
 import signal
-import threading
+from collections.abc import Iterator
 from multiprocessing.context import BaseContext
+from time import perf_counter
 
-from dataloader.executors.processes.launch import Launcher
-from dataloader.executors.processes.process import WorkerProcess
+from dataloader.executors.processes import deadlock
+from dataloader.executors.processes.launch import NO_GUARD, Launcher
+from dataloader.executors.processes.process import UNKNOWN_FATE, WorkerProcess
+from dataloader.executors.processes.status_page import LOADED
 from dataloader.executors.protocol import Activity, Death
 from dataloader.inspection.reach import Reach
 from dataloader.interrupts import call_when_dropped, undisturbed
 from dataloader.worker.messages import Epoch, Job, Result, Task
+from shm.forks import RLock
 from shm.leases import Ledger
 
 _RETURN_AT_ONCE = 1 << 20  # bytes; smaller blocks wait for the worker's next tasks
+_LOOK_EVERY = 0.5  # seconds
 _READ, _WRITE = select.POLLIN, select.POLLOUT
 
 
@@ -30,8 +35,8 @@ class ProcessExecutor:
         self._workers: dict[int, WorkerProcess] = {}
         self._by_fd: dict[int, WorkerProcess] = {}
         self._poller = select.poll()
-        self._dismissed = False
-        self._stop = functools.partial(_stop, self._workers, os.getpid(), threading.RLock())
+        self._dismissed, self._next_look = False, perf_counter() + _LOOK_EVERY
+        self._stop = functools.partial(_stop, self._workers, os.getpid(), RLock())
         self._stop_once = call_when_dropped(self, self._stop)
 
     def begin(self, worker: int, epoch: Epoch) -> None:
@@ -75,26 +80,38 @@ class ProcessExecutor:
         for fd, process in self._by_fd.items():
             if process.channel.unsent:
                 self._poller.modify(fd, _READ | _WRITE)
-        if stalled and not ready:
-            # A child that C code has forked can hold a dead worker's socket open.
-            events += [self._bury(fd) for fd, h in list(self._by_fd.items()) if not h.is_alive()]
+        if perf_counter() > self._next_look:
+            events += self._find_silent_failures()
         return events
 
+    def _find_silent_failures(self) -> Iterator[Death]:
+        self._next_look, ready = perf_counter() + _LOOK_EVERY, dict(self._poller.poll(0))
+        for fd, process in list(self._by_fd.items()):
+            if fd in ready:
+                continue
+            if not process.is_alive():  # a child that C code has forked can hold its socket open
+                yield self._bury(fd)
+            elif process.watch.is_deadlocked(process.pid):
+                seen = self.locate(process.number)
+                process.kill()
+                advice = deadlock.explain(self._launcher.method, seen.stack)
+                yield self._bury(fd)._replace(cause="is deadlocked", advice=advice, hopeless=True)
+
     def _bury(self, fd: int) -> Death:
-        process = self._by_fd.pop(fd)
+        process, method = self._by_fd.pop(fd), self._launcher.method
         self._poller.unregister(fd)
         process.dismiss()
         code = process.join_or_kill()
         del self._workers[process.number]
-        last_seen = process.status.read()
+        last_seen, cause, advice = process.status.read(), f"exited with code {code}", []
         if code < 0:
             name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-            advice = _OUT_OF_MEMORY if name == "SIGKILL" else ""
-            return Death(process.number, f"was killed by {name}", advice, last_seen)
-        # A fork server reports 255 for a child whose fate it could not pass on.
-        unguarded = not last_seen.started and self._launcher.method != "fork" and code != 255
-        advice = _NO_GUARD.format(self._launcher.method) if unguarded else ""
-        return Death(process.number, f"exited with code {code}", advice, last_seen, unguarded)
+            cause, advice = f"was killed by {name}", [_OUT_OF_MEMORY] * (name == "SIGKILL")
+        elif not last_seen.started and method != "fork" and code != UNKNOWN_FATE:
+            return Death(process.number, cause, NO_GUARD.format(method), last_seen, hopeless=True)
+        if method != "spawn" and not process.status.cells[LOADED]:
+            advice += ["It had not loaded any batch.", deadlock.cure(method)]
+        return Death(process.number, cause, " ".join(advice), last_seen)
 
     def locate(self, worker: int) -> Activity:
         process = self._workers[worker]
@@ -120,13 +137,13 @@ class ProcessExecutor:
         self._stop_once()  # so that no code has to run when this object dies
 
 
-def _stop(workers: dict[int, WorkerProcess], owner: int, lock: threading.RLock) -> None:
+def _stop(workers: dict[int, WorkerProcess], owner: int, lock: RLock) -> None:
     """Ask, terminate, kill. A forked child leaves its parent's workers alone."""
     if owner == os.getpid() and workers:
         undisturbed(lambda: _stop_all(workers, lock))
 
 
-def _stop_all(workers: dict[int, WorkerProcess], lock: threading.RLock) -> None:
+def _stop_all(workers: dict[int, WorkerProcess], lock: RLock) -> None:
     with lock:
         try:
             for process in workers.values():
@@ -143,8 +160,4 @@ def _stop_all(workers: dict[int, WorkerProcess], lock: threading.RLock) -> None:
 _OUT_OF_MEMORY = (
     "The likely cause is that the system ran out of memory: "
     "lower num_workers, batch_size or prefetch_factor."
-)
-_NO_GUARD = (
-    "Under the start method {!r}, each worker first imports the main script, and that failed. "
-    'Put the script\'s work under `if __name__ == "__main__":`.'
 )

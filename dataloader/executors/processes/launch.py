@@ -7,20 +7,26 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
-from multiprocessing import forkserver, resource_tracker
+from multiprocessing import resource_tracker
 from multiprocessing.context import BaseContext
 from typing import Any
 
+from dataloader import native_threads
 from dataloader.errors import WorkerError
-from dataloader.executors.processes import channel, child
+from dataloader.executors.processes import channel, child, fork_server
 from dataloader.executors.processes.process import WorkerProcess
 from dataloader.inspection.reach import Reach
-from dataloader.interrupts import undisturbed
-from dataloader.worker import files, native_threads
+from dataloader.interrupts import PREEMPTION, undisturbed
+from dataloader.worker import files
 from dataloader.worker.messages import Job, torch_worker
 from dataloader.worker.shipping import ship
 from shm import Storage, forks, system
 from shm.parcel import Packed, Parcel
+
+NO_GUARD = (
+    "Under the start method {!r}, each worker first imports the main script, and that failed. "
+    'Put the script\'s work under `if __name__ == "__main__":`.'
+)
 
 _SHORTAGES = {
     errno.EMFILE: "descriptors (see `ulimit -n`)",
@@ -61,11 +67,14 @@ class Launcher:
                 channel.private.add(lifeline)
                 worker = WorkerProcess(number, channel.Channel(our_end), lifeline)
                 undo.callback(worker.status.segment.close)
-                args = payload, number, end, read_end, worker.status
+                args = payload, number, end, read_end, worker.status, os.getpid()
                 make = self._context.Process  # type: ignore[attr-defined]
                 name = f"dataloader-worker-{number}"
                 worker.process = make(target=child.main, args=args, name=name)
-                worker.process.start()
+                try:
+                    worker.process.start()
+                except (ConnectionError, EOFError) as error:  # the fork server has died
+                    raise WorkerError(NO_GUARD.format(self.method)) from error
                 # Else multiprocessing would wait for it at exit, and in forked children too.
                 multiprocessing.process._children.discard(worker.process)  # type: ignore[attr-defined]
                 workers[number] = worker
@@ -77,10 +86,10 @@ class Launcher:
     def _payload(self) -> object:
         job = self._job
         if self.method != "fork":
-            # These helpers outlive the call, so they must not start with SIGINT blocked.
-            resource_tracker.ensure_running()
-            if self.method == "forkserver":
-                forkserver.ensure_running()
+            with _blocking(*PREEMPTION):  # which this helper keeps, and so survives them
+                resource_tracker.ensure_running()
+            if self.method == "forkserver":  # its mask passes on to all its children
+                fork_server.ensure_running(job, self._found)
             reducers = torch.dataset_reducers() if (torch := torch_worker.get()) else {}
             self._parcel = self._parcel or Parcel(reducers)
             return _Shipment(job, self._parcel)
@@ -114,15 +123,22 @@ _lock = forks.new_lock()
 def _starting() -> Iterator[None]:
     """One start at a time, or a worker forked by another thread would inherit this one's ends."""
     current = multiprocessing.current_process()
-    with _lock:
+    with _lock, _blocking(signal.SIGINT, *PREEMPTION):  # until the worker has its handlers
         # A daemon may have no children lest they be orphaned, which the lifeline rules out.
         daemon, current.daemon = current.daemon, False
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             yield
         finally:
             current.daemon = daemon
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextlib.contextmanager
+def _blocking(*numbers: int) -> Iterator[None]:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextlib.contextmanager

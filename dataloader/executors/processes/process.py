@@ -10,12 +10,17 @@ from typing import Any
 
 import psutil
 
+from dataloader import native_threads
 from dataloader.errors import add_note
 from dataloader.executors.processes.channel import BEGIN, SEGMENT, TASKS, Channel
+from dataloader.executors.processes.deadlock import DeadlockWatch
 from dataloader.executors.processes.status_page import PASS, StatusPage
 from dataloader.worker.messages import Epoch, Result, Task
 from dataloader.worker.wire import blocks_of, open_answer
 from shm.leases import Ledger
+
+UNKNOWN_FATE = 255
+"""The exit code of a fork server's children once that server has been killed."""
 
 _ASK_SECONDS, _TERMINATE_SECONDS = 1.0, 0.4
 
@@ -26,7 +31,7 @@ class WorkerProcess:
     def __init__(self, number: int, channel: Channel, lifeline: Connection) -> None:
         self.number, self.channel = number, channel
         self.status = StatusPage()
-        self.ledger = Ledger()
+        self.ledger, self.watch = Ledger(), DeadlockWatch()
         self._lifeline = lifeline  # the kernel kills the worker when this end closes
         self._pass = 0
         self._code: int | None = None
@@ -82,6 +87,9 @@ class WorkerProcess:
             with contextlib.suppress(OSError):
                 self.channel.socket.shutdown(socket.SHUT_RDWR)  # also wakes a waiting thread
 
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
     def join_or_terminate(self) -> None:
         if self._code is None and not self._ends_within(_ASK_SECONDS):
             self._signal(signal.SIGTERM)
@@ -90,9 +98,10 @@ class WorkerProcess:
         """Free everything, and return the exit code."""
         if self._code is None:
             self._ends_within(_ASK_SECONDS + _TERMINATE_SECONDS)
-            self._signal(signal.SIGKILL)  # for the processes that it started, if not for itself
+            self.kill()  # for the processes that it started, if not for itself
             self.process.join()
             self._code = self.process.exitcode or 0
+            native_threads.remove_registration(self.pid)
         with contextlib.suppress(ValueError):  # the program ignores SIGCHLD, or has reaped it
             self.process.close()
         for end in (self.channel, self._lifeline, self.status.segment, self.ledger):
@@ -106,7 +115,7 @@ class WorkerProcess:
         return not self.is_alive()
 
     def is_alive(self) -> bool:
-        return self.process.exitcode is None and psutil.pid_exists(self.process.pid)
+        return self.process.exitcode in (None, UNKNOWN_FATE) and psutil.pid_exists(self.process.pid)
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

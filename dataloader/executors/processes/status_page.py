@@ -9,7 +9,7 @@ from dataloader.executors.protocol import Activity
 from shm.segment import Segment
 from shm.system import PAGE
 
-PASS, STARTED, TASK, OFFSET = range(4)
+PASS, LOADED, STARTED, TASK, OFFSET = range(5)
 """Its cells. The parent writes the first: the number of the pass whose tasks are wanted."""
 
 _DUMP_STACK = signal.SIGURG  # harmless to a worker that has no handler yet

@@ -1,5 +1,6 @@
 """One BLAS and OpenMP thread in each worker, unless the user has chosen a number."""
 
+import _posixshmem  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import functools
@@ -31,6 +32,13 @@ def limit(libraries: list[Any]) -> None:
     for library in libraries:
         if library.internal_api not in chosen and not _limit_openblas(library):
             library.set_num_threads(1)
+
+
+def remove_registration(pid: int) -> None:
+    """LLVM's OpenMP names shared memory after each process, and removes it only in C's `exit`."""
+    for name in (f"/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}", f"/__KMP_REGISTERED_LIB_{pid}"):
+        with contextlib.suppress(OSError):
+            _posixshmem.shm_unlink(name)
 
 
 def _limit_openblas(library: Any) -> bool:
