@@ -30,6 +30,7 @@ STALL_SECONDS = 120.0
 
 _BATCH, _FATAL = int(Status.BATCH), int(Status.FATAL)
 _NOTHING, _WORKING, _WAITING = Doing
+_RUN = 32
 _TICK = 0.5  # the longest single wait
 _NAP = 0.0003  # lets several brisk batches gather
 _POLL_EVERY = 0.001  # while results are in hand, look for more only this often
@@ -63,10 +64,12 @@ class Dispatcher:
         self._vetting = Vetting(
             self._job, progress, planner.findings, pool, interrupted=interrupted
         )
+        # In the caller a task runs only when it is asked for, but dealing in runs is cheaper.
+        in_caller = _RUN if self.source.predictable and not self._job.stream else 1
         self.scheduler = Scheduler(
             self.source.tasks,
             self._workers or 1,
-            config.prefetch_factor if self._workers else 1,
+            config.prefetch_factor if self._workers else in_caller,
             adaptive=config.adaptive and self.source.predictable and self._workers > 0,
             in_order=config.in_order,
             rotate=config.in_order and (self._job.stream or pool.by_worker),
@@ -74,7 +77,7 @@ class Dispatcher:
         )
         self._begin_all(pool)
         if self._workers:
-            self._deal()
+            self._deal(pool)
             self.source.reach(self._requests)
         if make_delivery:  # after the workers, which should not be forked from among threads
             self._delivery = make_delivery()
@@ -85,7 +88,7 @@ class Dispatcher:
         scheduler, vetting = self.scheduler, self._vetting
         self._turn.doing, self._waited = _WORKING, 0.0
         if self._workers and asked - self._polled > _POLL_EVERY:
-            self._collect()
+            self._collect(self._own_pool())
         result = None
         while result is None and not self.is_cut_off:
             if vetting.holds_results:
@@ -98,7 +101,7 @@ class Dispatcher:
             else:
                 self._wait()
         if self._workers and not self.is_cut_off:  # else nothing is read ahead
-            self._deal()
+            self._deal(self._own_pool())
         self._requests += 1
         self.source.reach(self._requests)
         if self._delivery and result and result.status == _BATCH:
@@ -146,8 +149,8 @@ class Dispatcher:
         """None once it is released, or a newer iterator has taken it."""
         return self._pool if self._pool and self._pool.serves(self._turn) else None
 
-    def _deal(self) -> None:
-        if (pool := self._own_pool()) and (dealt := self.scheduler.assign()):
+    def _deal(self, pool: WorkerPool | None) -> None:
+        if pool and (dealt := self.scheduler.assign()):
             if self._vetting.holds_tasks:
                 self._ask(pool, Ask(0, self._vetting.first_topic()))
                 return
@@ -161,7 +164,7 @@ class Dispatcher:
     def _vet(self) -> None:
         match step := self._vetting.next_step():
             case Ask():
-                self._deal()
+                self._deal(self._own_pool())
                 if (pool := self._own_pool()) is None or self._ask(pool, step):
                     self._wait()
             case ReadMore():
@@ -195,8 +198,9 @@ class Dispatcher:
             self._begin_all(pool := self._hire(may_keep=False))
             for worker in range(self._workers):
                 self._resubmit(pool, worker)
-        self._deal()
-        if self._collect() or self._is_idle():
+        if self._workers or not self.scheduler.queues[0]:
+            self._deal(pool)
+        if self._collect(pool) or self._is_idle():
             return
         tick = min(self._config.timeout / 10 or _TICK, _TICK)
         self._turn.doing = _WAITING
@@ -207,7 +211,7 @@ class Dispatcher:
         self._turn.doing = _WORKING
         # The exit hook dismisses all workers before it gets to each iterator.
         self.is_cut_off |= lifecycle.registry.exiting and threading.current_thread().daemon
-        if not (self.is_cut_off or self._collect(stalled=not is_ready) or is_ready):
+        if not (self.is_cut_off or self._collect(pool, stalled=not is_ready) or is_ready):
             self._turn.doing = _WAITING
             self._check_time(pool)
             self._turn.doing = _WORKING
@@ -230,9 +234,9 @@ class Dispatcher:
         said.add("stall")
         logger.warning("no batch for %.0f seconds: %s", waited, stall)
 
-    def _collect(self, *, stalled: bool = False) -> bool:
+    def _collect(self, pool: WorkerPool | None, *, stalled: bool = False) -> bool:
         """True if anything has happened."""
-        pool, scheduler, vetting = self._own_pool(), self.scheduler, self._vetting
+        scheduler, vetting = self.scheduler, self._vetting
         if pool is None or self._is_idle():
             return False
         events = pool.executor.collect(stalled=stalled)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from dataloader.data.datasets import call_set_epoch, torch_data
@@ -96,8 +95,8 @@ class Planner:
         if (latest := history.latest) is not None:
             if self._length[0] is not latest:
                 self._length = latest, length_of(config.length)
-            position, pending = latest.position, None if latest.recording else latest.pending
-            latest = replace(latest, pending=pending)
+            latest = Progress(**vars(latest))
+            position, latest.pending = latest.position, None if latest.recording else latest.pending
             if position.standing == Standing.OPEN and position.batches == self._length[1]:
                 latest.position = position._replace(standing=Standing.AT_LENGTH)
         layout = history.layout or layout_of(config)

@@ -3,6 +3,7 @@
 import itertools
 from array import array
 from collections.abc import Iterable, Iterator
+from zlib import crc32
 
 from dataloader.inspection.digest import digest
 from dataloader.interrupts import raise_if_interrupt
@@ -66,7 +67,7 @@ class Scheduler:
         room, half = self._window - len(self._undelivered), self._per_worker // 2
         if self._tasks is None or room < (min(half, self._window // 2) if self._adaptive else 1):
             return dealt
-        loads = [len(self.queues[worker]) for worker in self._active]
+        loads = list(map(len, map(self.queues.__getitem__, self._active)))
         if self._adaptive and min(loads) > half and not self.rotate:
             return dealt
         while room and (self.rotate or min(loads) < self._per_worker):
@@ -89,7 +90,8 @@ class Scheduler:
     def _home_of(self, task: Task, otherwise: int, homes: "array[int]") -> int:
         """Each entry packs a worker and a checksum of the first indices. 0 is none."""
         number, indices, workers = task.number, task.indices, len(self.queues)
-        mark = (digest(indices[:32] if type(indices) in (bytes, list) else indices) or 0) + 1
+        head = indices[:32] if type(indices) in (bytes, list) else indices
+        mark = (crc32(head) if type(head) is bytes else digest(head) or 0) + 1
         if number >= len(homes):
             homes.frombytes(bytes(homes.itemsize * (2 * number + 1 - len(homes))))
         if homes[number] // workers != mark:
@@ -133,8 +135,10 @@ class Scheduler:
             self._active.remove(result.worker)
             if not self._active:
                 self._tasks = None
-        elif self._adaptive:
-            self._adapt(result)
+        elif self._adaptive and (
+            self._per_worker < 16 or result.nbytes > self._bytes or not result.number % 7
+        ):
+            self._adapt(result)  # which costs too much to do for each of the cheapest batches
 
     def _adapt(self, result: Result) -> None:
         seconds = result.fetch + result.collate + result.transfer

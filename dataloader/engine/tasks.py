@@ -36,6 +36,8 @@ from dataloader.seeding.catalog import FEW, held_in
 from dataloader.seeding.generators import Rng, global_rngs, require_rng
 from dataloader.worker.messages import Result, Task
 
+_new_tuple = tuple.__new__  # a named tuple's constructor takes twice as long
+
 
 class TaskSource:
     """Yields tasks. It calls a user's sampler at the same moments as torch does."""
@@ -152,6 +154,9 @@ class _IndexSource(TaskSource):
         assert isinstance(progress.position, IndexPosition)
         self._progress, self._start, self._recorder = progress, progress.position, recorder
         self._sampler, self._size, self._drop_last = unbatch(config)
+        self._positions: dict[
+            int, SamplerPosition
+        ] = {}  # of a user's sampler, after so many batches
         if progress.pending and not progress.recording:
             recorder.restore(progress.pending)
 
@@ -169,13 +174,13 @@ class _IndexSource(TaskSource):
                 batches += 1
             ahead = frozenset([number for number in ahead if number >= batches])
         standing = Standing.FINISHED if batches == self._total else standing
-        return IndexPosition(batches, standing, ahead, self._sampler_after(batches, sampler))
+        if self._positions:
+            passed = [number for number in self._positions if number <= batches]
+            sampler = [sampler, *map(self._positions.pop, passed)][-1]
+        return _new_tuple(IndexPosition, (batches, standing, ahead, sampler))
 
     def _has_read(self, number: int) -> bool:
         return True
-
-    def _sampler_after(self, batches: int, latest: SamplerPosition) -> SamplerPosition:
-        return latest
 
 
 class _ArraySource(_IndexSource):
@@ -225,7 +230,7 @@ class _ArraySource(_IndexSource):
             block = self._order.batches(start, min(start + per_block, end), size)
             for number, indices in enumerate(block, start):
                 if number not in ahead:
-                    yield Task(number, number * size, indices, True)
+                    yield _new_tuple(Task, (number, number * size, indices, True))
 
     def reach(self, requests: int) -> None:
         if self._exhausted_at is not None and requests >= self._exhausted_at:
@@ -241,7 +246,6 @@ class _SamplerSource(_IndexSource):
         self._number, self._at = (
             (self._start.batches, saved) if self._states else (0, SamplerPosition())
         )
-        self._positions: dict[int, SamplerPosition] = {}  # after so many batches
         self._replayed: list[Task] = []
         # A stock batch sampler is a generator: it calls `iter(sampler)` at its first batch.
         self._iterator = None if self._size else self._open()
@@ -323,10 +327,6 @@ class _SamplerSource(_IndexSource):
 
     def _has_read(self, number: int) -> bool:
         return number + 1 in self._positions
-
-    def _sampler_after(self, batches: int, latest: SamplerPosition) -> SamplerPosition:
-        passed = [number for number in self._positions if number <= batches]
-        return [latest, *map(self._positions.pop, passed)][-1]
 
 
 def _add_indices(indices: Any, running: int) -> int:

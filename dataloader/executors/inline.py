@@ -17,6 +17,7 @@ class InlineExecutor:
         self._tasks: list[Task] = []
 
     def begin(self, worker: int, epoch: Epoch) -> None:
+        self._tasks.clear()
         self._worker.begin(epoch)
 
     def submit(self, worker: int, tasks: list[Task]) -> None:

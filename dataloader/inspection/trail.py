@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dataloader.inspection.digest import Digest, digest
+from dataloader.inspection.digest import Digest, digest, digest_column
 from dataloader.inspection.objects import attributes, pickles_plainly
 
 _FIELDS = 32  # any more count as one
@@ -99,15 +99,37 @@ class Trail:
                 constants.append(checksum)
                 self._kinds.append(int(_kind_of(field)))
             elif (running := sums[at]) is not None:
-                checksum = digest(field)
-                sums[at] = None if checksum is None else (running * 1_000_003 + checksum) % 2**32
+                sums[at] = _chain(running, checksum := digest(field))
                 if checksum != constants[at]:
                     constants[at] = None
+
+    def add_batch(self, items: Sequence[object]) -> None:
+        """Several times as fast as `add`. Its checksums compare only with those of like batches."""
+        if not self.length and items:
+            self.add(items[0])
+            items = items[1:]
+        self.length += len(items)
+        kinds = set(map(type, items))
+        split: Any = dict.values if kinds == {dict} else tuple if kinds == {tuple} else fields_of
+        is_wide = split is not fields_of and len(self._sums) > _FIELDS
+        columns = itertools.zip_longest(*map(fields_of if is_wide else split, items))
+        for at, (running, column) in enumerate(zip(self._sums, columns, strict=False)):
+            if running is not None:
+                self._sums[at] = _chain(running, checksum := digest_column(column))
+                if (constant := self._constants[at]) is not None and not (
+                    digest(column[0]) == constant
+                    and digest_column(column[:1] * len(column)) == checksum
+                ):
+                    self._constants[at] = None
 
     def mark(self) -> Mark:
         columns = zip(self._sums, self._constants, self._kinds, strict=True)
         fields = (Field(total, constant is None, kind) for total, constant, kind in columns)
         return Mark(self.length, tuple(fields))
+
+
+def _chain(running: int, checksum: Digest) -> Digest:
+    return None if checksum is None else (running * 1_000_003 + checksum) % 2**32
 
 
 def _kind_of(value: object) -> Kind:

@@ -1,7 +1,7 @@
 """The saved form of a history. docs/resuming.md describes it."""
 
 import base64
-import dataclasses
+import functools
 import json
 import pickle
 from collections.abc import Callable, Mapping
@@ -30,6 +30,10 @@ VERSION = 2
 
 Saved = dict[str, Any]
 
+_NO_HISTORY, _NO_PROGRESS = History(), Progress(0, IndexPosition())
+_ATOMS = int, str, type(None), bool, float
+_encode = json.JSONEncoder(sort_keys=True, check_circular=False).encode
+
 
 def save(history: History) -> Saved:
     """What ranks in step have in common gets keys of its own, and the rest is one value.
@@ -38,35 +42,46 @@ def save(history: History) -> Saved:
     `torch.distributed.checkpoint` does, cannot mix two ranks' states.
     """
     assert history.layout is not None
-    layout, progress = history.layout._asdict(), history.latest
+    progress, details = history.latest, None
     position: Saved = {"epoch": None, "batches": 0, "ahead": []}
-    own = _fields(history, History(), without="next_epoch chosen latest layout loaded")
-    own["rank"] = layout.pop("rank")
-    state = {"version": VERSION, "next_epoch": history.next_epoch, "chosen_epoch": history.chosen}
-    details = None
     if progress is not None:
         ahead = sorted(progress.position.ahead if type(progress.position) is IndexPosition else ())
         position = {"epoch": progress.epoch, "batches": progress.position.batches, "ahead": ahead}
-        details = _fields(progress, Progress(0, IndexPosition()), without="epoch")
-    checksums = _checksum(state, layout, own), _checksum(position, details)
+        details = _fields(progress, _NO_PROGRESS, "epoch")
+    layout = history.layout._asdict()
+    own = _fields(history, _NO_HISTORY, "next_epoch", "chosen", "latest", "layout", "loaded")
+    own["rank"] = layout.pop("rank")
+    state = {"version": VERSION, "next_epoch": history.next_epoch, "chosen_epoch": history.chosen}
+    checksums = _lasting_checksum(pickle.dumps((state, layout, own))), _checksum(position, details)
     return state | {"layout": layout, "position": position, "own": (own, details, *checksums)}
 
 
-def _fields(record: Any, usual: Any, without: str = "") -> Saved:
+@functools.lru_cache(maxsize=8)
+def _lasting_checksum(parts: bytes) -> Digest:
+    """Some frameworks save a state after every batch."""
+    return _checksum(*pickle.loads(parts))
+
+
+def _fields(record: Any, usual: Any, *without: str) -> Saved:
     """Those that differ from the `usual` ones, as plain data that shares nothing with `record`."""
-    values = vars(record) if dataclasses.is_dataclass(record) else record._asdict()
-    names = [name for name in values if name not in without.split()]
+    is_tuple = isinstance(record, tuple)
+    names = record._fields if is_tuple else vars(record)
+    values, defaults = (record, usual) if is_tuple else (names.values(), vars(usual).values())
     return {
-        n: _plain(n, values[n]) for n in names if values[n] != getattr(usual, n) or n == "position"
+        name: _plain(name, value)
+        for name, value, default in zip(names, values, defaults, strict=True)
+        if (value != default or name == "position") and name not in without
     }
 
 
 def _plain(name: str, value: Any) -> object:
+    if type(value) in _ATOMS:
+        return value
     match value:
         case IndexPosition():
-            return _fields(value, IndexPosition(), without="batches ahead")
+            return _fields(value, IndexPosition(), "batches", "ahead")
         case StreamPosition():
-            return _fields(value, StreamPosition(()), without="batches")
+            return _fields(value, StreamPosition(()), "batches")
         case SamplerPosition() | ReaderPosition() | Leftovers():
             return _fields(value, type(value)())
         case PipePosition():
@@ -84,18 +99,22 @@ def _plain(name: str, value: Any) -> object:
 
 def _checksum(*parts: object) -> Digest:
     """It is the same after a trip through JSON or through pickle."""
+    return digest(_encode(_as_json(parts)))
 
-    def as_json(value: Any) -> object:
-        if isinstance(value, Mapping):
-            keys = (key if isinstance(key, str) else json.dumps(as_json(key)) for key in value)
-            return dict(zip(keys, map(as_json, value.values()), strict=True))
-        if isinstance(value, list | tuple):
-            return list(map(as_json, value))
-        if value is None or isinstance(value, str | int | float):
-            return value
-        return as_json(value.tolist()) if hasattr(value, "tolist") else digest(value)
 
-    return digest(json.dumps(as_json(parts), sort_keys=True))
+def _as_json(value: Any) -> object:
+    if isinstance(value, list | tuple):
+        return [item if type(item) in _ATOMS else _as_json(item) for item in value]
+    if isinstance(value, dict):
+        return {
+            key if isinstance(key, str) else _encode(_as_json(key)): (
+                item if type(item) in _ATOMS else _as_json(item)
+            )
+            for key, item in value.items()
+        }
+    if isinstance(value, _ATOMS):
+        return value
+    return _as_json(value.tolist()) if hasattr(value, "tolist") else digest(value)
 
 
 def load(state: object, layout: Layout, layout_v1: Callable[[], Layout]) -> History:

@@ -32,7 +32,9 @@ def split_tensor(leaf: Any) -> tuple[np.ndarray, Wrap] | None:
 
 
 def values_of(tensor: torch.Tensor) -> np.ndarray:
-    """The bytes of any dense tensor, with an axis for each of its own."""
+    """The values of any dense tensor, or else its bytes with an axis for each of its own."""
+    if parts := split_tensor(tensor):
+        return parts[0]
     plain = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()
     return np.from_dlpack(plain.unsqueeze(-1).contiguous().flatten().view(torch.uint8)).reshape(
         *plain.shape, plain.element_size()

@@ -125,9 +125,9 @@ class _HandWrittenReader(Reader):
     def _take(self, count: int) -> list[Any]:
         samples = list(itertools.islice(self._items, count))
         if self._trail and (len(samples) == count or not self._job.drop_last):
-            for item in samples:
-                self._trail.add(item)
-                if self._released:
+            self._trail.add_batch(samples)
+            if self._released:
+                for item in samples:
                     self._released.add(item)
         return samples
 

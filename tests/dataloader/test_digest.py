@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import shm
-from dataloader.inspection.digest import digest
+from dataloader.inspection.digest import digest, digest_column
 from dataloader.inspection.trail import Trail, describe_sequence
 from tests.helpers import run_python
 
@@ -47,3 +47,21 @@ def test_shards_are_known_by_what_tells_them_apart(wrap):
         return describe_sequence([wrap(f"{folder}/lang={one}/part-0") for one in languages])
 
     assert describe("/data", "abc") == describe("/mnt/moved", "abc") != describe("/data", "cba")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        int,
+        np.int16,
+        lambda n: np.full(3, n),
+        lambda n: np.full((4, 4), n)[:, ::2],
+        lambda n: np.r_[np.zeros(9000), n, np.zeros(9000)],
+        lambda n: np.array([str(n)], object),
+        lambda n: [n, None],
+    ],
+)
+def test_a_columns_digest_sees_each_value_and_their_order(make):
+    columns = [1, 2, 3], [1, 2, 3], [1, 4, 3], [3, 2, 1]
+    first, same, *others = (digest_column(list(map(make, column))) for column in columns)
+    assert first == same and len({first, None, *others}) == 4
