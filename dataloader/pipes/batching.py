@@ -46,11 +46,8 @@ class Bucket(_Listing):
     def produce(self, run: Run) -> Pairs:
         # The buffer holds batches end to end. The counters are the refills, and the batches' sizes.
         state = refill(run.state(0), self.source, run.recalled_input())
-        buffer, counters, pairs = (
-            state.buffer,
-            state.counters,
-            self.source.open(run.recalled_input()),
-        )
+        buffer, counters = state.buffer, state.counters
+        pairs = self.source.open(run.recalled_input())
         while True:
             while len(counters) > 1:
                 size = counters.pop()
@@ -59,9 +56,8 @@ class Bucket(_Listing):
             if not (batches := self._cut(list(itertools.islice(pairs, self.buffer_size)))):
                 return
             counters[0] += 1
-            for number in keyed_rng(run.key, run.path, run.laps, counters[0]).permutation(
-                len(batches)
-            ):
+            rng = keyed_rng(run.key, run.path, run.laps, counters[0])
+            for number in rng.permutation(len(batches)):
                 buffer += batches[number]
                 counters.append(len(batches[number]))
             state.changed.update(range(len(buffer)))

@@ -34,12 +34,8 @@ class Pack(Step):
         check_count("length", length)
         if overflow not in ("error", "split"):
             raise ValueError(f'overflow must be "error" or "split", not {overflow!r}')
-        self.source, self.length, self.overflow, self.pad_value = (
-            source,
-            length,
-            overflow,
-            pad_value,
-        )
+        self.source, self.length = source, length
+        self.overflow, self.pad_value = overflow, pad_value
         self._counting = np.arange(length + 1)
 
     def outline(self, describe: Callable[[Any], str]) -> str:

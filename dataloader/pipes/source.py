@@ -48,9 +48,7 @@ class IterableSource(Step):
         return {}
 
     def survives_a_crash(self) -> bool:
-        return hasattr(
-            self.iterable, "__len__"
-        )  # unlike a queue or a socket, it reads the same again
+        return hasattr(self.iterable, "__len__")  # unlike a queue, it reads the same again
 
     def count_pass(self) -> None:
         self._check_unused(self._uses.announced or self._uses.opened)

@@ -118,9 +118,8 @@ class OrderWatch:
                 is_first = path not in self._used or before.get(name) is None
                 if value is not before.get(name) and is_first:
                     with contextlib.suppress(Exception):  # no sequence, or not of sortable items
-                        if not isinstance(value, dict | set | str | bytes) and len(value) == len(
-                            part
-                        ):
+                        is_ordered = not isinstance(value, dict | set | str | bytes)
+                        if is_ordered and len(value) == len(part):
                             orders[f"{path}.{name}"] = self._order_of(value)
             if any(value is not before.get(name) for name, value in now.items()):
                 self._used.add(path)

@@ -44,13 +44,12 @@ class OpeningRecorder:
 
     def __init__(self, held: list[Held]) -> None:
         self._held = held
-        self._at_start = self._after_first = self._positions()
+        self._at_start = self._after_first = self._states()
         self._globals = [(rng, rng.get_state()) for rng in global_rngs().values()]
-        self._states = [[one.rng.get_state() for one in held]]
         self._trail = Trail()
         self._marks: list[Mark] = []
 
-    def _positions(self) -> dict[str, object]:
+    def _states(self) -> dict[str, object]:
         return {held.name: held.rng.get_state() for held in self._held}
 
     def follow(self, items: Iterator[Any]) -> Iterator[Any]:
@@ -58,40 +57,25 @@ class OpeningRecorder:
             self._trail.add(_spread(item))
             self._marks.append(self._trail.mark())
             if len(self._marks) == 1:
-                self._after_first = self._positions()
-                self._states.append([held.rng.get_state() for held in self._held])
+                self._after_first = self._states()
             yield item
         if len(self._marks) == ITEMS:
             yield from items
 
     def report(self, *, ended: bool, asked: bool) -> Opening:
-        now = self._positions()
+        now = self._states()
         moved, moving = (
             frozenset(name for name in now if now[name] != then[name])
             for then in (self._at_start, self._after_first)
         )
-        prepared = (
-            frozenset(
-                held.name
-                for held, start, first in zip(self._held, *self._states, strict=True)
-                if held.name in moving and self._has_prepared(held, start, first)
-            )
-            if moving
-            else frozenset()
-        )
+        prepared = frozenset(h.name for h in self._held if h.name in moving and self._prepared(h))
         noisy = any(rng.get_state() != then for rng, then in self._globals)
-        return Opening(
-            tuple(self._marks),
-            ended or len(self._marks) == ITEMS,
-            moved,
-            moving,
-            prepared,
-            asked,
-            noisy,
-        )
+        complete = ended or len(self._marks) == ITEMS
+        return Opening(tuple(self._marks), complete, moved, moving, prepared, asked, noisy)
 
-    def _has_prepared(self, held: Held, start: object, first: object) -> bool:
-        in_all, later = (held.rng.distance_from(state) for state in (start, first))
+    def _prepared(self, held: Held) -> bool:
+        states = self._at_start[held.name], self._after_first[held.name]
+        in_all, later = map(held.rng.distance_from, states)
         if in_all is None or later is None:
             return True
         return in_all - later > 64 + 4 * later / max(len(self._marks) - 1, 1)

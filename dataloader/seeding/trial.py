@@ -39,7 +39,7 @@ class Parts:
         self.by_path = {path: p for path, p in found.datasets().items() if path.startswith(ROOT)}
         self.by_path[ROOT] = dataset
         known, pending = set(map(id, self.by_path.values())), [(ROOT, dataset)]
-        for path, part in pending:  # a long list of parts is more than the walk_from names
+        for path, part in pending:  # a long list of parts is more than the walk names
             fields = attributes(part)
             several = fields["datasets"] if type(fields.get("datasets")) in (list, tuple) else ()
             inner = [(f"{path}.datasets[{n}]", one) for n, one in enumerate(several)]
@@ -102,11 +102,7 @@ class Trial:
     """`prepare` runs first in each throwaway process, and leaves `held` as the dataset had them."""
 
     def __init__(
-        self,
-        parts: Parts,
-        keys: Sequence[Any],
-        held: list[Held],
-        prepare: Callable[[], object],
+        self, parts: Parts, keys: Sequence[Any], held: list[Held], prepare: Callable[[], object]
     ) -> None:
         self._parts, self._keys, self._held, self._prepare = parts, keys, held, prepare
 
@@ -199,11 +195,10 @@ class Trial:
                 rng.set_state(state)
             return self._parts.content(probe), [held.rng.get_state() for held in among]
 
-        start = [held.rng.get_state() for held in among]
         (content, first), (again, second) = read(), read()
         uses = {
             held.name: Use.NOISE if one == two else Use.SET_UP if two == zero else Use.BOTH
-            for held, zero, one, two in zip(among, start, first, second, strict=True)
+            for held, zero, one, two in zip(among, saved, first, second, strict=False)
             if not zero == one == two
         }
         made_set_up = first != second

@@ -65,7 +65,7 @@ class Reseeder:
 
     def expect(self, epoch: Epoch) -> None:
         self._epoch = epoch
-        self._step = epoch.step ^ (self._worker * epoch.world_size + epoch.rank)
+        self._step = self._step_of(self._worker)
 
     def begin(self) -> None:
         """Give the global generators numbers of the worker's own for the epoch."""
@@ -105,12 +105,7 @@ class Reseeder:
     def _was_seeded(self, held: Held) -> bool:
         if (before := self._before_hook.get(held.name)) is None:
             return False
-        rng, now = held.rng, held.rng.get_state()
-        position = rng.get_state()
-        rng.set_state(before)
-        as_before = rng.get_state() == position
-        rng.set_state(now)
-        return as_before or rng.distance_from(before) is None
+        return held.rng.get_state() == before or held.rng.distance_from(before) is None
 
     def use_of(self, held: Held) -> Use:
         use = max(self._epoch.verdicts[held.name], self._learned[held.name])
@@ -152,21 +147,22 @@ class Reseeder:
         reseeds += self._natives(running=True).items()
         self._each_batch = [(reseed, derive(name, self._epoch.seed)) for name, reseed in reseeds]
 
+    def _step_of(self, number: int) -> int:
+        return self._epoch.step ^ (number * self._epoch.world_size + self._epoch.rank)
+
     def before_batch(self, number: int) -> None:
-        epoch = self._epoch
-        step = epoch.step ^ (number * epoch.world_size + epoch.rank)
+        step = self._step_of(number)
         for reseed, key in self._each_batch:
             reseed(key, step)
 
     def moved_in_batch(self, number: int, among: Iterable[Held]) -> list[Held]:
         """Those that the batch which has just been made drew from."""
-        epoch, moved = self._epoch, []
+        moved = []
         for held in among:
-            saved, position = held.rng.get_state(), held.rng.get_state()
-            step = epoch.step ^ (number * epoch.world_size + epoch.rank)
-            held.rng.reseed(derive(held.origin, epoch.seed), step)
-            moved += [held] * (held.rng.get_state() != position)
-            held.rng.set_state(saved)
+            state = held.rng.get_state()
+            held.rng.reseed(derive(held.origin, self._epoch.seed), self._step_of(number))
+            moved += [held] * (held.rng.get_state() != state)
+            held.rng.set_state(state)
         return moved
 
     def find_new(self, *, code: bool = True) -> list[Held]:
@@ -193,8 +189,7 @@ class Reseeder:
         return [held for held in fresh if self.use_of(held) != Use.SET_UP]
 
     def _newcomers(self, *, code: bool = True) -> list[Held]:
-        found = self._job.reach(shallow=True, code=code)
-        sightings = held_in(found)
+        sightings = held_in(self._job.reach(shallow=True, code=code))
         fresh = [held for held in sightings if id(held.rng.core) not in self._known]
         for held in fresh:
             held.origin = held.last_seen = held.rng.fingerprint()

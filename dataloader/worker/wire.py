@@ -56,16 +56,8 @@ class Responder:
         loaded = perf_counter()
         packet = self._pack(r)
         times = r.began, r.fetch, r.collate, perf_counter() - loaded
-        return (
-            *packet,
-            r.number,
-            r.status,
-            None,
-            r.samples,
-            *times,
-            r.advance and tuple(r.advance),
-            r.notes,
-        )
+        advance = r.advance and tuple(r.advance)
+        return *packet, r.number, r.status, None, r.samples, *times, advance, r.notes
 
     def _run(self, worker: Worker, task: Task) -> Result:
         try:
