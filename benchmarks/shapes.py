@@ -78,3 +78,16 @@ class Stream:
         worker = self.get_worker_info()
         for index in range(worker.id, len(self.dataset), worker.num_workers):
             yield self.dataset[index]
+
+
+class Noisy:
+    """It holds a generator, so the loader first tries a few samples in a throwaway process."""
+
+    def __init__(self, length: int) -> None:
+        self.length, self.rng = length, np.random.default_rng(0)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.rng.random(16)

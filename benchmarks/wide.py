@@ -103,15 +103,22 @@ def later_epoch_forkserver(variant: str) -> float:
     return statistics.median(times[1:]) * 1e3
 
 
-def new_loader(objects: int, variant: str) -> float:
+def new_loader(objects: int, variant: str, *, dataset: Any = Records) -> float:
     """The first batch of a program's second and later loaders."""
     _heap = [{"id": [n]} for n in range(objects // 2)]
-    times = [first_batch(partial(Records, 256), {}, variant) for _ in range(6)]
+    times = [first_batch(partial(dataset, 256), {}, variant) for _ in range(6)]
     return statistics.median(times[1:])
 
 
 suite.add("new-loader", partial(new_loader, 0), "ms")
 suite.add("new-loader-1m-objects", partial(new_loader, 1_000_000), "ms")
+suite.add("new-loader-1m-noisy", partial(new_loader, 1_000_000, dataset=shapes.Noisy), "ms")
+
+
+@suite.case("ms")
+def first_loader_1m_objects(variant: str) -> float:
+    _heap = [{"id": [n]} for n in range(500_000)]
+    return first_batch(partial(Records, 256), {}, variant)
 
 
 @suite.case("MB", once=True)

@@ -2,10 +2,12 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in slow, interruptible code
 import _thread
+import functools
 import inspect
 import itertools
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -106,15 +108,31 @@ def _noting_signals(work: Callable[[], T], arrived: list[int]) -> T:
 
 
 def outlive_preemption(may_live: Callable[[int], bool]) -> None:
-    """In a helper process: go on after a scheduler's warning if `may_live`. Forks of it do not."""
-
-    def decide(number: int, _: object, pid: int = os.getpid()) -> None:
-        if pid != os.getpid() or not may_live(number):
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
+    """In a helper process: go on after a scheduler's warning if `may_live`."""
+    signal_handler = functools.partial(_decide, may_live)
     for number in PREEMPTION:
-        signal.signal(number, decide)  # SIG_IGN would pass on to subprocesses
+        signal.signal(number, signal_handler)  # SIG_IGN would pass on to subprocesses
+
+
+def _decide(may_live: Callable[[int], bool], number: int, _: object) -> None:
+    # In a fork, numba's OpenMP sends itself SIGTERM, and if that returns, skips the computation.
+    if (number == signal.SIGTERM and _inherits_numba) or not may_live(number):
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+_inherits_numba = False
+
+
+def _after_fork() -> None:
+    global _inherits_numba
+    _inherits_numba = "numba.np.ufunc.omppool" in sys.modules
+    for number, handler in handled_signals().items():
+        if getattr(handler, "func", None) is _decide:  # a dataset may terminate its own forks
+            signal.signal(number, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def call_when_dropped(owner: object, work: Callable[[], object]) -> Callable[[], object]:

@@ -132,7 +132,7 @@ class Ledger:
     def isolate(self) -> None:
         """In a forked child: make the leased blocks copy-on-write, like the rest of its memory."""
         for mapping, twin, end in zip(self._mappings, self._twins, self._ends, strict=True):
-            twin.shrink(min(end, twin.size))
+            twin.shrink(min(end, twin.size) if self._out else 0)
             if twin.size:
                 twin.move_over(mapping)
         # They are the parent's. Dropping them would write to their pages, and so copy those.

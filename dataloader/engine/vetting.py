@@ -121,8 +121,7 @@ class Vetting:
 
     @property
     def holds_results(self) -> bool:
-        is_open = self._needs_trial or self._needs_replay or self.needs_opening
-        return is_open or bool(self._lost or self._misjudged)
+        return self.holds_tasks or self.needs_opening or bool(self._lost or self._misjudged)
 
     def first_topic(self) -> Topic:
         return Topic.GENERATORS if self._needs_trial else Topic.HISTORY

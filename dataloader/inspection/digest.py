@@ -4,6 +4,7 @@ It reads whatever pickle can, and gives None for anything else. None is never a 
 """
 
 import contextlib
+import functools
 import io
 import marshal
 import math
@@ -30,7 +31,6 @@ array_readers: dict[type, Callable[[Any], np.ndarray]] = {Tensor: Tensor.peek}
 
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _dtype_of = operator.attrgetter("dtype")
-_LONG_ARRAY, _STRETCH = 32 << 10, 2 << 10
 _LONGEST_PICKLE = 16 << 20  # a sample may refer to its whole dataset
 _LONGEST_MAP = 1 << 20  # more of a mapped file is known by its place, and stays on the disk
 
@@ -63,18 +63,9 @@ def digest_column(values: Sequence[Any]) -> Digest:
         arrays = list(map(read, values)) if (read := array_readers.get(type(values[0]))) else values
         dtypes = set(map(_dtype_of, arrays)) if set(map(type, arrays)) == {np.ndarray} else ()
         if dtypes and not any(dtype.hasobject for dtype in dtypes):
-            parts: Any = map(_folded, arrays) if arrays[0].nbytes > _LONG_ARRAY else arrays
-            return crc32(b"".join(parts))
+            return functools.reduce(lambda crc, array: crc32(array, crc), arrays, 0)
     checksums = list(map(digest, values))
     return None if None in checksums else digest(checksums)
-
-
-def _folded(array: Any) -> bytes:
-    """Sums of its stretches, which see every byte and take a tenth of the time of a CRC."""
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    whole = data.size - data.size % _STRETCH
-    sums = data[:whole].view(np.uint64).reshape(-1, _STRETCH // 8).sum(axis=1)
-    return bytes(sums) + bytes(data[whole:])
 
 
 def local_digest(value: object, stand_in: StandIn) -> Digest:

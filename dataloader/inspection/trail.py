@@ -113,14 +113,23 @@ class Trail:
         split: Any = dict.values if kinds == {dict} else tuple if kinds == {tuple} else fields_of
         is_wide = split is not fields_of and len(self._sums) > _FIELDS
         columns = itertools.zip_longest(*map(fields_of if is_wide else split, items))
-        for at, (running, column) in enumerate(zip(self._sums, columns, strict=False)):
-            if running is not None:
+        for at, column in enumerate(columns):
+            if at == len(self._sums):  # the first item lacked it
+                self._sums.append(0)
+                self._constants.append(None)
+                self._kinds.append(int(_kind_of(next((v for v in column if v is not None), None))))
+            if (running := self._sums[at]) is not None:
                 self._sums[at] = _chain(running, checksum := digest_column(column))
                 if (constant := self._constants[at]) is not None and not (
                     digest(column[0]) == constant
                     and digest_column(column[:1] * len(column)) == checksum
                 ):
                     self._constants[at] = None
+        # Only the fields that best tell items apart are compared, so the others need no reading.
+        fields = zip(self._sums, self._constants, self._kinds, strict=True)
+        if any(total is not None and one is None and k == Kind.NAMES for total, one, k in fields):
+            named = zip(self._sums, self._kinds, strict=True)
+            self._sums = [total if kind == Kind.NAMES else None for total, kind in named]
 
     def mark(self) -> Mark:
         columns = zip(self._sums, self._constants, self._kinds, strict=True)

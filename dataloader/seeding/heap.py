@@ -7,6 +7,7 @@ import random
 import sys
 import types
 import weakref
+from collections import Counter
 from threading import Condition
 from typing import Any
 
@@ -15,11 +16,54 @@ import numpy as np
 from dataloader.inspection.objects import attributes
 from dataloader.inspection.reach import of_types
 from dataloader.seeding.generators import NUMPY_LOCK, generator_types
+from shm import forks
 
+_NUMPYS = np.random.Generator, np.random.RandomState, np.random.BitGenerator
 _MOST_LOCKS = 64  # each is compared with every reference on the heap
-_latest = types.SimpleNamespace(census=[], found=[], locks=[])
+_MOST_KEPT = 16  # NumPy's take no weak references, so dead ones go only with a new scan
 _others_locks: weakref.WeakSet[object] = weakref.WeakSet()
 _BOOKKEEPERS = ("tempfile.", "sympy.", "datasets.", "webdataset.", "torch.utils.data.datapipes.")
+
+
+class _LatestScan:
+    """Each instance refers to its class, so a count of references shows any that is unlisted."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.locks: dict[int, object] = {}
+        self._numpys: dict[int, object] = {}
+        self._pythons: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._unlisted: list[int] = []
+        self._users: list[int] = []
+
+    def add(self, generators: list[object]) -> None:
+        for one in generators:
+            if issubclass(type(one), random.Random):
+                self._pythons[id(one)] = one
+            elif (lock := _lock_of(one)) is not None:
+                self._numpys[id(one)], self.locks[id(lock)] = one, lock
+
+    def generators(self) -> list[object]:
+        return [*self._pythons.values(), *self._numpys.values()]
+
+    def _count_unlisted(self, classes: list[type]) -> list[int]:
+        listed = Counter(map(id, map(type, [*self._pythons.values(), *self.locks.values()])))
+        return [sys.getrefcount(kind) - listed[id(kind)] for kind in classes]
+
+    def note_counts(self, classes: list[type]) -> None:
+        self._unlisted = self._count_unlisted(classes)
+        self._users = list(map(sys.getrefcount, self.locks.values()))
+
+    def is_complete(self, classes: list[type]) -> bool:
+        """A new generator on an old bit generator shows as one more user of its lock."""
+        users = list(map(sys.getrefcount, self.locks.values()))[: len(self._users)]
+        is_same = users == self._users and self._count_unlisted(classes) == self._unlisted
+        return is_same and len(self._numpys) <= _MOST_KEPT
+
+
+_latest, _scanning = _LatestScan(), forks.new_lock()
 
 
 def keeps_own_generators(dotted_name: str) -> bool:
@@ -42,25 +86,26 @@ def scan_heap(known: list[object]) -> list[object]:
     type_ids = set(map(id, kinds))
     of_modules, of_libraries = _in_modules(len(sys.modules), frozenset(type_ids))
     classes = [NUMPY_LOCK, *(kind for kind in kinds if issubclass(kind, random.Random))]
-    if _census(classes) != _latest.census:
-        _latest.census = _latest.found = _latest.locks = []
-        near = gc.get_referrers(*classes, Condition)
-        owners = _owners_of_locks(near, known, type_ids)
-        _latest.found = [*owners, *of_types(near, type_ids), *known]
-        _latest.locks = list(of_types(near, {id(NUMPY_LOCK)}))
-        del near, owners
-        _latest.census = _census(classes)
+    with _scanning:
+        strays = _refresh(classes, known, type_ids)
     of_script = of_types(gc.get_referents(vars(sys.modules["__main__"])), type_ids)
-    found = {id(generator): generator for generator in (*_latest.found, *of_modules, *of_script)}
+    found = {id(generator): generator for generator in (*strays, *of_modules, *of_script)}
     names = dict.get(vars(sys.modules.get("tempfile", sys)), "_name_sequence")
     for generator in (*of_libraries, attributes(names).get("_rng")):
         found.pop(id(generator), None)
     return list(found.values())
 
 
-def _census(classes: list[type]) -> list[int]:
-    """Each instance refers to its class. `_latest` keeps the old alive, so a new one shows."""
-    return list(map(sys.getrefcount, classes))
+def _refresh(classes: list[type], known: list[object], type_ids: set[int]) -> list[object]:
+    _latest.add(known)
+    if not _latest.is_complete(classes):
+        _latest.clear()
+        near = gc.get_referrers(*classes, Condition)
+        _latest.add([*_owners_of_locks(near, known, type_ids), *of_types(near, type_ids), *known])
+        _latest.locks |= {id(lock): lock for lock in of_types(near, {id(NUMPY_LOCK)})}
+        del near
+        _latest.note_counts(classes)
+    return _latest.generators()
 
 
 @functools.lru_cache(maxsize=1)
@@ -74,8 +119,7 @@ def _in_modules(count: int, type_ids: frozenset[int]) -> tuple[list[object], lis
 
 def _owners_of_locks(near: list[Any], known: list[object], type_ids: set[int]) -> list[object]:
     """NumPy's generators refer to no class, but each shares a lock with its bit generator."""
-    bits = (getattr(core, "_bit_generator", core) for core in known if _is_numpys(core))
-    taken = {id(np.random.BitGenerator.lock.__get__(one)) for one in bits}  # type: ignore[attr-defined, unused-ignore]
+    taken = set(map(id, map(_lock_of, known)))
     taken |= {id(vars(one).get("_lock")) for one in near if type(one) is Condition}
     single = [NUMPY_LOCK()] * 2  # to compare with: one reference for an owner, and one for `near`
     locks = [*(one for one in near if type(one) is NUMPY_LOCK), single[0]]
@@ -93,8 +137,11 @@ def _owners_of_locks(near: list[Any], known: list[object], type_ids: set[int]) -
     return owners
 
 
-def _is_numpys(core: object) -> bool:
-    return issubclass(type(core), np.random.RandomState | np.random.BitGenerator)
+def _lock_of(generator: object) -> object:
+    """None unless it is one of NumPy's."""
+    if not issubclass(type(generator), _NUMPYS):
+        return None
+    return next((one for one in gc.get_referents(generator) if type(one) is NUMPY_LOCK), None)
 
 
 def _on_the_heap(type_ids: set[int]) -> list[object]:

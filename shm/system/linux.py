@@ -58,7 +58,7 @@ def populate_pages(address: int, size: int) -> None:
 
 
 def move_pages(address: int, size: int, to: int) -> None:
-    """Move a private mapping over whatever is at `to`, and make it writable."""
+    """Move a private mapping over a shared one of the same pages, and make it writable."""
     mapped(libc.mremap(address, size, size, _MREMAP_MAYMOVE | _MREMAP_FIXED, to), size)
     mapped(libc.mprotect(to, size, mmap.PROT_READ | mmap.PROT_WRITE), size)
 

@@ -46,9 +46,10 @@ def populate_pages(address: int, size: int) -> None:
 
 
 def move_pages(address: int, size: int, to: int) -> None:
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | MAP_FIXED
+    """A private mapping need not show later writes, so it copies what `to` shows now."""
+    flags, data = mmap.MAP_PRIVATE | mmap.MAP_ANON | MAP_FIXED, ctypes.string_at(to, size)
     mapped(libc.mmap(to, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0), size)
-    ctypes.memmove(to, address, size)
+    ctypes.memmove(to, data, size)
     libc.munmap(address, size)
 
 

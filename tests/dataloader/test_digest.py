@@ -57,6 +57,7 @@ def test_shards_are_known_by_what_tells_them_apart(wrap):
         lambda n: np.full(3, n),
         lambda n: np.full((4, 4), n)[:, ::2],
         lambda n: np.r_[np.zeros(9000), n, np.zeros(9000)],
+        lambda n: np.arange(40_000) == n,
         lambda n: np.array([str(n)], object),
         lambda n: [n, None],
     ],
@@ -65,3 +66,11 @@ def test_a_columns_digest_sees_each_value_and_their_order(make):
     columns = [1, 2, 3], [1, 2, 3], [1, 4, 3], [3, 2, 1]
     first, same, *others = (digest_column(list(map(make, column))) for column in columns)
     assert first == same and len({first, None, *others}) == 4
+
+
+def test_a_batchs_checksums_cover_fields_that_its_first_sample_lacks():
+    def mark(number):
+        (trail := Trail()).add_batch([{"a": 0}, {"a": 0, "id": number}])
+        return trail.mark()
+
+    assert mark(1).agrees(mark(1)) and mark(1).agrees(mark(2)) is False

@@ -190,6 +190,18 @@ def test_the_heap_scan_finds_generators_that_no_module_names(make, count):
     assert set(map(id, hidden)) <= set(map(id, scan_heap([])))
 
 
+def test_a_later_heap_scan_finds_what_is_new_and_keeps_no_dataset_alive():
+    class Owned(random.Random):
+        pass
+
+    bits, owned = np.random.PCG64(0), Owned()
+    scan_heap([])
+    dead, owned = weakref.ref(owned), Owned()
+    assert dead() is None and any(one is owned for one in scan_heap([]))
+    wrapped = np.random.Generator(bits)
+    assert any(one is wrapped for one in scan_heap([]))
+
+
 @pytest.mark.linux
 def test_a_new_loader_copies_no_pages_that_live_workers_share(tmp_path):
     script = """

@@ -47,7 +47,10 @@ def test_a_workers_own_processes_can_still_be_terminated():
     def terminate_a_tool(*_):
         with subprocess.Popen(["sleep", "60"]) as tool:
             tool.terminate()
-        return tool.returncode
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
+        if not (pid := os.fork()):
+            os._exit(signal.getsignal(signal.SIGTERM))
+        return tool.returncode + os.waitpid(pid, 0)[1]
 
     previous = signal.signal(signal.SIGTERM, lambda *_: None)
     try:
@@ -65,6 +68,52 @@ def test_a_worker_collects_garbage_although_the_trainer_does_not():
         assert not gc.isenabled()
     finally:
         gc.enable(), gc.set_threshold(*threshold)
+
+
+def test_a_worker_leaves_the_trainers_garbage_alone(tmp_path):
+    script = """
+        import gc, dataloader as dl
+        class Garbage:
+            def __del__(self):
+                print("finalized", flush=True)
+        gc.disable()
+        cycles = [[Garbage()] for _ in range(2000)]
+        for cycle in cycles:
+            cycle.append(cycle)
+        del cycles, cycle
+        options = dict(num_workers=1, collate_fn=lambda _: gc.collect())
+        list(dl.DataLoader([0], multiprocessing_context="fork", **options))
+        __import__("os")._exit(0)
+    """
+    assert run_python(write_script(tmp_path, script)).stdout == ""
+
+
+@pytest.mark.processes
+def test_a_signal_while_the_fork_server_starts_does_not_end_it(tmp_path):
+    script = """
+        import multiprocessing, signal, dataloader as dl
+        if __name__ == "__main__":
+            signal.signal(signal.SIGTERM, print)
+            multiprocessing.set_forkserver_preload(["preempted"])
+            multiprocessing.set_start_method("forkserver")
+            print(list(dl.DataLoader([7], None, num_workers=1)))
+    """
+    write_script(tmp_path, "import os; os.kill(os.getpid(), 15)", "preempted.py")
+    assert run_python(write_script(tmp_path, script)).stdout == "[7]\n"
+
+
+def test_a_file_that_the_fork_server_has_opened_reads_right_in_each_worker(tmp_path):
+    script = """
+        import multiprocessing, dataloader as dl, opened
+        def read(_):
+            return opened.file.read(1)
+        if __name__ == "__main__":
+            multiprocessing.set_forkserver_preload(["opened"])
+            multiprocessing.set_start_method("forkserver")
+            print(*dl.DataLoader(range(4), num_workers=2, collate_fn=read, worker_init_fn=abs))
+    """
+    write_script(tmp_path, "file = open(__file__, 'rb', buffering=0)", "opened.py")
+    assert run_python(write_script(tmp_path, script)).stdout == "b'f' b'f' b'i' b'i'\n"
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("omp"), reason="needs LLVM's OpenMP")
@@ -118,27 +167,29 @@ def installed(tmp_path):
     folder = tmp_path / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
     folder.mkdir(parents=True)
     note = "import os; importer = os.getpid()\n"
-    write_script(folder, note, "heavy.py")
+    generators = "import random; fresh, fixed = random.Random(), random.Random(1)"
+    write_script(folder, note + generators, "heavy.py")
+    write_script(folder, f"{note}file = open(__file__)", "opens.py")
     write_script(folder, note, "chosen.py")
     pool = (
         "from concurrent.futures import *\npool = ThreadPoolExecutor(1); pool.submit(int).result()"
     )
     write_script(folder, note + pool, "pooled.py")
     write_script(folder, f"{note}import pooled", "uses_pooled.py")
-    write_script(tmp_path, note + "import pooled, uses_pooled, heavy, chosen", "own.py")
+    write_script(tmp_path, note + "import pooled, uses_pooled, opens, heavy, chosen", "own.py")
     return {
         "PYTHONUSERBASE": str(tmp_path),
         "PYTHONPATH": f"{environment()['PYTHONPATH']}:{folder}",
     }
 
 
-def test_the_fork_server_preloads_the_libraries_that_start_no_threads(tmp_path, installed):
+def test_the_fork_server_preloads_the_libraries_that_are_safe_to_share(tmp_path, installed):
     script = """
         import multiprocessing, os, sys, numpy as np, own, dataloader as dl
         def draw():
-            return np.random.rand()
+            return np.random.rand(), own.heavy.fresh.random(), own.heavy.fixed.random()
         def look(_):
-            names = "heavy", "chosen", "own", "pooled", "uses_pooled"
+            names = "heavy", "chosen", "own", "pooled", "uses_pooled", "opens"
             assert own.pooled.pool.submit(abs, -1).result() == 1
             preloaded = [name for name in names if sys.modules[name].importer != os.getpid()]
             return preloaded, dict(os.environ)
@@ -150,7 +201,7 @@ def test_the_fork_server_preloads_the_libraries_that_start_no_threads(tmp_path, 
             assert before == dict(os.environ) and before.items() <= variables.items()
             assert not {"PYTHONSAFEPATH", "DATALOADER_PRELOAD"} & variables.keys()
             with context.Pool(1, maxtasksperchild=1) as pool:
-                assert pool.apply(draw) != pool.apply(draw)
+                assert np.equal(pool.apply(draw), pool.apply(draw)).tolist() == [0, 0, 1]
             print(preloaded)
     """
     assert run_python(write_script(tmp_path, script), **installed).stdout == "['heavy', 'chosen']\n"

@@ -8,7 +8,6 @@ import os
 import select
 import signal
 import socket
-import sys
 from collections import deque
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -50,12 +49,12 @@ def main(
     status: StatusPage,
     trainer: int,
 ) -> None:
+    if isinstance(payload, Inheritance):
+        gc.freeze()  # a collection would finalize the trainer's garbage, and copy its pages
     channel = Channel(end)
     system.leave_the_terminal()
     _take_signals(trainer, status)
     status.attend()
-    gc.enable()
-    gc.set_threshold(gc.get_threshold()[0] or 700)
     with contextlib.suppress(EOFError, ConnectionError):
         first: list[Any] = []
         while not first:
@@ -63,17 +62,16 @@ def main(
         # The parent has armed it by now, for this process alone. Widen it to the descendants.
         system.kill_on_hangup(lifeline.fileno(), -os.getpid())
         responder = Responder(functools.partial(_settle, payload), number, status.cells[OFFSET:])
+        gc.freeze()
+        gc.enable()
+        gc.set_threshold(gc.get_threshold()[0] or 700)
         _Server(responder, channel, status).serve(first)
 
 
 def _take_signals(trainer: int, status: StatusPage) -> None:
-    # In a fork, numba's OpenMP sends itself SIGTERM, and if that returns, skips the computation.
-    may_be_numbas = "numba.np.ufunc.omppool" in sys.modules
-
     def may_live(number: int) -> bool:
-        is_ours = status.cells[PASS] < 0  # the trainer is stopping its workers
-        is_numbas = may_be_numbas and number == signal.SIGTERM
-        return not (is_ours or is_numbas) and system.survives_signal(trainer, number)
+        is_dismissed = status.cells[PASS] < 0
+        return not is_dismissed and system.survives_signal(trainer, number)
 
     signal.set_wakeup_fd(-1)
     outlive_preemption(may_live)
@@ -87,18 +85,15 @@ def files_in(reach: Reach) -> list[io.IOBase]:
 
 def _settle(payload: Inheritance | Packed) -> tuple[Job, Reach]:
     if isinstance(payload, Packed):
-        unpacked = unpack(payload.load())
-        gc.freeze()
-        return unpacked
-    gc.freeze()  # a collection would write to every inherited object, and so copy its page
-    native_threads.limit(payload.libraries)
-    job, found = payload.job, payload.found
+        job, found = unpack(payload.load())
+        offsets = files.find_offsets(files_in(found))  # a fork server may have opened some
+    else:
+        job, found, offsets = payload.job, payload.found, payload.file_offsets
+        native_threads.limit(payload.libraries)
     # A stream that picks its own part would miss whatever other workers have read.
     picks = not job.stream or isinstance(job.dataset, ManagedStream) or seems_to_split(found)
-    files.inherit(
-        payload.file_offsets, files_in(found), picks=picks, has_hook=bool(job.worker_init_fn)
-    )
-    return payload.job, payload.found
+    files.inherit(offsets, files_in(found), picks=picks, has_hook=bool(job.worker_init_fn))
+    return job, found
 
 
 class _Server:

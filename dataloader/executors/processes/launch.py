@@ -86,10 +86,11 @@ class Launcher:
     def _payload(self) -> object:
         job = self._job
         if self.method != "fork":
-            with _blocking(*PREEMPTION):  # which this helper keeps, and so survives them
+            with _blocking(*PREEMPTION):  # these helpers keep the mask, and so survive them
                 resource_tracker.ensure_running()
-            if self.method == "forkserver":  # its mask passes on to all its children
-                fork_server.ensure_running(job, self._found)
+            with _blocking(*PREEMPTION):  # again, since that call unblocks some
+                if self.method == "forkserver":
+                    fork_server.ensure_running(job, self._found)
             reducers = torch.dataset_reducers() if (torch := torch_worker.get()) else {}
             self._parcel = self._parcel or Parcel(reducers)
             return _Shipment(job, self._parcel)

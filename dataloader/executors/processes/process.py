@@ -30,6 +30,7 @@ class WorkerProcess:
 
     def __init__(self, number: int, channel: Channel, lifeline: Connection) -> None:
         self.number, self.channel = number, channel
+        channel.socket.setblocking(False)  # macOS may wait in `send` despite MSG_DONTWAIT
         self.status = StatusPage()
         self.ledger, self.watch = Ledger(), DeadlockWatch()
         self._lifeline = lifeline  # the kernel kills the worker when this end closes
