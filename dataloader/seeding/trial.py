@@ -238,15 +238,18 @@ def made_set_up(read_again: Callable[[], Any], moved: list[Rng], has_new_data: b
     """For each generator that a batch has just moved: would it move otherwise a second time?"""
     ends = [rng.get_state() for rng in moved]
 
-    def read_twice() -> Iterator[tuple[Mark, list[bool]]]:
-        for _ in range(2):
+    def read(times: int) -> Iterator[tuple[Mark, list[bool]]]:
+        for _ in range(times):
             mark = Trail(read_again()).mark()
-            yield mark, [h.get_state() != end for h, end in zip(moved, ends, strict=True)]
+            yield mark, [rng.get_state() != end for rng, end in zip(moved, ends, strict=True)]
 
-    steps, complete = observe(read_twice)
-    # A dataset with a cursor gives other samples each time, which may well draw otherwise.
-    is_clear = complete and steps[0][1] == steps[1][1] and (has_new_data or steps[0] == steps[1])
-    return steps[0][1] if is_clear else [False] * len(moved)
+    steps, complete = observe(functools.partial(read, 2))
+    if complete and steps[0] != steps[1]:
+        # A dataset with a cursor gives other samples each time, of which only some may draw noise.
+        if not has_new_data or not any(steps[0][1]):
+            return [False] * len(moved)
+        steps, complete = observe(functools.partial(read, _CURSOR_READS))
+    return [complete and all(differs[n] for _, differs in steps) for n in range(len(moved))]
 
 
 def depends_on_history(

@@ -68,3 +68,8 @@ def test_the_oracle_allows_a_refusal_only_where_earlier_epochs_matter():
     assert not oracle.find_fault(program, result(), refusal)
     for change in ({"memory": "cache"}, {"cut_epoch": 0}, {"workers": 1}):
         assert oracle.find_fault(dataclasses.replace(program, **change), result(), refusal)
+
+
+def test_rare_noise_beside_a_cursor_and_a_lazy_order_is_not_taken_for_set_up():
+    command = "-m", "tests.integration.differential", "--first=1397", "--count=1"
+    assert " 0 failures" in run_python(*command, cwd=ROOT).stdout
