@@ -121,7 +121,8 @@ def _owners_of_locks(near: list[Any], known: list[object], type_ids: set[int]) -
     """NumPy's generators refer to no class, but each shares a lock with its bit generator."""
     taken = set(map(id, map(_lock_of, known)))
     taken |= {id(vars(one).get("_lock")) for one in near if type(one) is Condition}
-    single = [NUMPY_LOCK()] * 2  # to compare with: one reference for an owner, and one for `near`
+    # To compare with. It has one reference in place of an owner's, and one in place of `near`.
+    single = [np.random.SFC64(0).lock] * 2
     locks = [*(one for one in near if type(one) is NUMPY_LOCK), single[0]]
     counts = list(map(sys.getrefcount, locks))
     locks = [
