@@ -32,8 +32,8 @@ class Resources(NamedTuple):
         }
         listing = f"/proc/{os.getpid()}/fd"
         descriptors = {link for link in links if not link[1].startswith(f"{listing}/{link[0]}")}
-        # Tests that run in parallel have semaphores of their own.
-        others = re.compile(rf"sem\.{SEMAPHORES}(?!{os.getpid()}-)")
+        # Tests that run in parallel have semaphores of their own, and one loads LLVM's OpenMP.
+        others = re.compile(rf"sem\.{SEMAPHORES}(?!{os.getpid()}-)|__KMP_REGISTERED_LIB")
         return cls(
             children, descriptors, {n for n in os.listdir("/dev/shm") if not others.match(n)}
         )

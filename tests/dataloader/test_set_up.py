@@ -97,6 +97,7 @@ def test_a_hook_may_seed_a_generator_with_the_seed_that_it_had(make):
     assert two_epochs(dataset, 1, **options) == [[expected.random() for _ in range(4)]] * 2
 
 
+@pytest.mark.forks  # before NumPy 2, a pickled generator loses its seed sequence
 @any_workers
 @pytest.mark.parametrize(
     "look",
