@@ -76,6 +76,8 @@ class ProcessExecutor:
             try:
                 events += process.receive()
             except EOFError:
+                if self._dismissed:  # by another thread, just now
+                    return events
                 events.append(self._bury(fd))
         for fd, process in self._by_fd.items():
             if process.channel.unsent:
@@ -87,7 +89,7 @@ class ProcessExecutor:
     def _find_silent_failures(self) -> Iterator[Death]:
         self._next_look, ready = perf_counter() + _LOOK_EVERY, dict(self._poller.poll(0))
         for fd, process in list(self._by_fd.items()):
-            if fd in ready:
+            if fd in ready or self._dismissed:
                 continue
             if not process.is_alive():  # a child that C code has forked can hold its socket open
                 yield self._bury(fd)
