@@ -119,8 +119,10 @@ class WorkerProcess:
         return self.process.exitcode in (None, UNKNOWN_FATE) and psutil.pid_exists(self.process.pid)
 
     def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        """Only once: a second one could come while the worker swaps its handler."""
+        try:
             os.killpg(self.pid, number)
-        if self.is_alive():  # it may not have formed its group yet
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+        except (ProcessLookupError, PermissionError):
+            if self.is_alive():  # it has not formed its group yet
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.pid, number)
