@@ -164,8 +164,8 @@ class Dispatcher:
     def _vet(self) -> None:
         match step := self._vetting.next_step():
             case Ask():
-                self._deal(self._own_pool())
-                if (pool := self._own_pool()) is None or self._ask(pool, step):
+                self._deal(pool := self._own_pool())
+                if pool is None or self._ask(pool, step):
                     self._wait()
             case ReadMore():
                 if not all(self.scheduler.queues[:2]):

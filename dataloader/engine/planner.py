@@ -110,12 +110,12 @@ class Planner:
 
     def load(self, config: Config, state: object) -> None:
         layout_v1 = functools.partial(layout_of, config, checksums_v1.describe_sequence)
-        history = format.load(state, layout_of(config), layout_v1)
-        job = config.job
+        job, layout = config.job, layout_of(config)
+        history = format.load(state, layout, layout_v1)
         source = job.dataset if job.stream else tasks.unbatch(config)[0]
         lives_on = not job.stream or job.persistent or not job.num_workers
         if lives_on and not hasattr(source, "set_epoch"):
-            fitting.check_carried_state(history, layout_of(config))
+            fitting.check_carried_state(history, layout)
         fitted = self._fit(config, history)
         latest = fitted.latest
         if latest and not config.job.stream and latest.position.standing == Standing.FINISHED:

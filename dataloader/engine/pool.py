@@ -53,12 +53,16 @@ class WorkerPool:
 
     def _take_from_user(self, new_user: Turn) -> bool:
         """An abandoned iterator is often still referenced. If it goes on, it gets other workers."""
-        if (user := self._user()) and self.job.stream:  # its place is in its workers
+        if (user := self._user()) is None:
+            self._user = weakref.ref(new_user)
+            return True
+        if self.job.stream:  # its place is in its workers
             return False
-        with (user or Turn()).attempt() as is_free:
-            if is_free := is_free and not (user and user.doing is Doing.WORKING):
-                self._user = weakref.ref(new_user)
-            return is_free
+        with user.attempt() as is_free:
+            if not is_free or user.doing is Doing.WORKING:
+                return False
+            self._user = weakref.ref(new_user)
+            return True
 
     def _catch_up(self, job: Job, announce: int | None) -> bool:
         assert self._sync is not None

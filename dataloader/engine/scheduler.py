@@ -15,6 +15,7 @@ BUDGET = 128 << 20
 _QUEUED_SECONDS = 0.008  # the work that waits at each worker: enough to bridge the parent's naps
 _QUEUED_BYTES = 4 << 20  # but no more than stays in cache
 _MOST_QUEUED = 64
+_MANY_QUEUED, _ADAPT_EVERY = 16, 7  # adapting to each of such cheap batches would cost too much
 _END = int(Status.END)
 
 
@@ -135,10 +136,10 @@ class Scheduler:
             self._active.remove(result.worker)
             if not self._active:
                 self._tasks = None
-        elif self._adaptive and (
-            self._per_worker < 16 or result.nbytes > self._bytes or not result.number % 7
-        ):
-            self._adapt(result)  # which costs too much to do for each of the cheapest batches
+        elif self._adaptive:
+            is_steady = self._per_worker >= _MANY_QUEUED and result.nbytes <= self._bytes
+            if not is_steady or not result.number % _ADAPT_EVERY:
+                self._adapt(result)
 
     def _adapt(self, result: Result) -> None:
         seconds = result.fetch + result.collate + result.transfer

@@ -154,9 +154,8 @@ class _IndexSource(TaskSource):
         assert isinstance(progress.position, IndexPosition)
         self._progress, self._start, self._recorder = progress, progress.position, recorder
         self._sampler, self._size, self._drop_last = unbatch(config)
-        self._positions: dict[
-            int, SamplerPosition
-        ] = {}  # of a user's sampler, after so many batches
+        # Where a user's sampler stood after so many batches.
+        self._positions: dict[int, SamplerPosition] = {}
         if progress.pending and not progress.recording:
             recorder.restore(progress.pending)
 

@@ -138,9 +138,8 @@ def stuck_threads(pid: int) -> list[bytes] | None:
             call, *arguments = (thread / "syscall").read_text().split()
             if call != _FUTEX or int(arguments[1], 16) & ~_FUTEX_CLOCK not in _PRIVATE_WAITS:
                 return None
-            if int(arguments[3], 16) or b"(sleeping)" not in (
-                status := (thread / "status").read_bytes()
-            ):
+            has_timeout, status = int(arguments[3], 16), (thread / "status").read_bytes()
+            if has_timeout or b"(sleeping)" not in status:
                 return None
             switches += re.findall(rb"ctxt_switches:\s(\d+)", status)
         return switches or None

@@ -88,8 +88,8 @@ class Launcher:
         if self.method != "fork":
             with _blocking(*PREEMPTION):  # these helpers keep the mask, and so survive them
                 resource_tracker.ensure_running()
-            with _blocking(*PREEMPTION):  # again, since that call unblocks some
-                if self.method == "forkserver":
+            if self.method == "forkserver":
+                with _blocking(*PREEMPTION):  # again, since that call unblocks some
                     fork_server.ensure_running(job, self._found)
             reducers = torch.dataset_reducers() if (torch := torch_worker.get()) else {}
             self._parcel = self._parcel or Parcel(reducers)
