@@ -8,7 +8,6 @@ import math
 import os
 import resource
 import threading
-import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import numpy as np
 
 from shm import system
 from shm.segment import Bytes, Segment, Span
+from shm.weak import WeakValues
 
 LARGE = 32 << 10
 """Arrays from this size up travel in blocks. Smaller ones are cheaper to copy."""
@@ -97,7 +97,7 @@ class Arena:
         # Blocks die at any moment, also inside `allocate`, so they only queue up here.
         self._returned: deque[tuple[Place, bool]] = deque()
         self._lock = threading.Lock()
-        self._roots: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
+        self._roots: WeakValues[int, Bytes] = WeakValues()
 
     def allocate(self, size: int) -> Bytes:
         units = -(-size // _UNIT)
@@ -117,7 +117,7 @@ class Arena:
         if (root := self._roots.get(address)) is not None:
             return root
         if any(0 <= address - e.mapping.address < e.mapping.size for e in self._extents):
-            inside = (r for start, r in list(self._roots.items()) if 0 <= address - start < r.size)
+            inside = (r for r in self._roots.values() if 0 <= address - r.ctypes.data < r.size)
             return next(inside, None)
         return None
 

@@ -5,21 +5,15 @@ forks g to h - 1, so it is free for other uses at once if g == h, and otherwise 
 """
 
 import _thread
-import functools
-import itertools
 import os
 import select
 import threading
-import weakref
-from collections.abc import Iterator
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from shm.segment import finalize
-
-T = TypeVar("T")
+from shm.weak import WeakList
 
 generation = 0
-_keys = itertools.count()
 
 
 class RLock(_thread.RLock):  # type: ignore[misc, unused-ignore]
@@ -34,24 +28,6 @@ def new_lock() -> RLock:
     lock = RLock()
     os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
     return lock
-
-
-class WeakList(Generic[T]):
-    """Unlike `weakref.WeakSet`, it runs no Python code when a member dies."""
-
-    def __init__(self) -> None:
-        self._references: dict[int, weakref.ref[T]] = {}
-
-    def add(self, member: T) -> None:
-        key = next(_keys)
-        self._references[key] = weakref.ref(member, functools.partial(self._references.pop, key))
-
-    def __iter__(self) -> Iterator[T]:
-        members = [reference() for reference in self._references.copy().values()]
-        return iter([member for member in members if member is not None])
-
-    def clear(self) -> None:
-        self._references.clear()
 
 
 class Witness:

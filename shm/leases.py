@@ -9,6 +9,7 @@ from collections import deque
 from shm import forks, system
 from shm.arena import Place
 from shm.segment import Bytes, Mapping, Span
+from shm.weak import WeakList
 
 
 class Lease(Span):
@@ -176,7 +177,7 @@ class Ledger:
         self._returns.append((place, emptied))
 
 
-_ledgers: forks.WeakList[Ledger] = forks.WeakList()
+_ledgers: WeakList[Ledger] = WeakList()
 _lock = forks.new_lock()
 
 

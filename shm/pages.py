@@ -13,6 +13,7 @@ from typing import Any
 from shm import forks, system
 from shm.segment import Bytes, Mapping, Segment, Span
 from shm.system import PAGE, round_up
+from shm.weak import WeakList, WeakValues
 
 _SLAB = 64 << 20
 
@@ -125,7 +126,7 @@ class Packing:
                 pages = Pages(16 * PAGE)
                 pages.share(None)
                 pages.sent()  # any of its regions may be
-                _shared.discard(pages)  # its regions are listed instead
+                _shared.discard(id(pages))  # its regions are listed instead
                 self._pages, self._used = weakref.ref(pages), 0
             start, self._used = self._used, self._used + round_up(max(data.size, 1), 64)
         region = Region(pages, pages.address + start, data.size, pages.offset + start)
@@ -137,7 +138,7 @@ class Packing:
 
 _lock = forks.new_lock()
 # Regions, not storages: an export keeps its region alive, but not its storage.
-_shared: weakref.WeakSet[Region] = weakref.WeakSet()
+_shared: WeakList[Region] = WeakList()
 
 
 def _register(region: Region) -> None:
@@ -157,7 +158,7 @@ def count_shared_regions() -> int:
 
 
 # Small and large apart, or short-lived large ones would spread the small over many segments.
-_open_slabs: weakref.WeakValueDictionary[bool, _Slab] = weakref.WeakValueDictionary()
+_open_slabs: WeakValues[bool, _Slab] = WeakValues()
 
 
 def _reserve(size: int) -> tuple[_Slab, int]:
@@ -171,7 +172,7 @@ def _reserve(size: int) -> tuple[_Slab, int]:
     return slab, offset
 
 
-_windows: weakref.WeakValueDictionary[tuple[Segment, int], Mapping] = weakref.WeakValueDictionary()
+_windows: WeakValues[tuple[Segment, int], Mapping] = WeakValues()
 
 
 def _attach(segment: Segment, offset: int, size: int, packed: bool, mover: int | None) -> Region:

@@ -16,6 +16,7 @@ from shm.arena import LARGE, Arena, Block, Place
 from shm.segment import Bytes, address_of, root_of
 from shm.storage import Storage
 from shm.tensors import Tensor
+from shm.weak import WeakValues
 
 Reduced = tuple[Any, ...]
 Reducers = dict[type, Callable[[Any], Reduced]]
@@ -35,7 +36,7 @@ _PROCESS_REDUCERS: Reducers = ForkingPickler._extra_reducers  # type: ignore[att
 _BY_VALUE: Reducers = {Tensor: Tensor.__reduce__, Storage: Storage.__reduce__}
 """Sent as by `multiprocessing`, a batch's tensors would arrive as if the user had shared them."""
 
-_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_classes: WeakValues[int, type] = WeakValues()
 
 
 def number_classes(classes: Iterable[type]) -> dict[str, int]:

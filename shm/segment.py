@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shm import system
+from shm.weak import WeakValues
 
 Bytes = NDArray[np.uint8]
 
@@ -149,7 +150,7 @@ class Segment:
         return _receive, (reduction.DupFd(self.fd),)
 
 
-_known: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
+_known: WeakValues[tuple[int, int], Segment] = WeakValues()
 
 
 def _identity(segment: Segment) -> tuple[int, int]:
@@ -161,4 +162,6 @@ def _receive(handle: Any) -> Segment:
     """An object that arrives many times, or comes back, costs one descriptor."""
     segment = Segment(handle.detach())
     os.set_inheritable(segment.fd, False)
-    return _known.setdefault(_identity(segment), segment)
+    if (known := _known.get(_identity(segment))) is None:
+        known = _known[_identity(segment)] = segment
+    return known

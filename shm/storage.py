@@ -1,7 +1,6 @@
 """The bytes behind tensors, and how they move to shared memory."""
 
 import os
-import weakref
 from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
@@ -20,6 +19,7 @@ from shm.pages import (
 )
 from shm.segment import Bytes, address_of, root_of
 from shm.system import PAGE
+from shm.weak import WeakValues
 
 _OWN_PAGES = 64 << 10
 _CROWD = 1024  # shared regions; until then, each storage that moves for workers gets its own pages
@@ -27,7 +27,7 @@ _CROWD = 1024  # shared regions; until then, each storage that moves for workers
 _packed_for_user, _packed_for_workers = Packing(), Packing()
 _moving = forks.new_lock()
 # So that a storage that arrives twice, or comes back, is one object.
-_shared: weakref.WeakValueDictionary[tuple[object, int], "Storage"] = weakref.WeakValueDictionary()
+_shared: WeakValues[tuple[object, int], "Storage"] = WeakValues()
 
 
 class Storage:
@@ -124,7 +124,7 @@ class Storage:
                 region.share(self.memory)
         else:
             if region is not None:
-                _shared.pop((region.segment, region.offset), None)
+                _shared.discard((region.segment, region.offset))
             if packing and self.nbytes() < PAGE:
                 region = packing.add(self.memory)
             else:

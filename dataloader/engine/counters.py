@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from dataloader.stats import Stats
 from dataloader.worker.messages import Probe, Result
-from shm.forks import WeakList
 from shm.leases import Ledger
+from shm.weak import WeakList
 
 
 class Counters:

@@ -6,7 +6,7 @@ from multiprocessing import util
 from typing import Protocol
 
 from dataloader.executors.protocol import Executor
-from shm.forks import WeakList
+from shm.weak import WeakList
 
 
 class Closable(Protocol):

@@ -31,7 +31,8 @@ from dataloader.seeding.generators import draw_seed, global_rngs
 from dataloader.seeding.seeds import derive, epoch_step
 from dataloader.worker.managed import ManagedStream
 from dataloader.worker.messages import Epoch
-from shm.forks import RLock, WeakList
+from shm.forks import RLock
+from shm.weak import WeakList
 
 
 class Plan(NamedTuple):

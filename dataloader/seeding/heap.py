@@ -6,7 +6,6 @@ import itertools
 import random
 import sys
 import types
-import weakref
 from collections import Counter
 from threading import Condition
 from typing import Any
@@ -17,11 +16,12 @@ from dataloader.inspection.objects import attributes
 from dataloader.inspection.reach import of_types
 from dataloader.seeding.generators import NUMPY_LOCK, generator_types
 from shm import forks
+from shm.weak import WeakList, WeakValues
 
 _NUMPYS = np.random.Generator, np.random.RandomState, np.random.BitGenerator
 _MOST_LOCKS = 64  # each is compared with every reference on the heap
 _MOST_KEPT = 16  # NumPy's take no weak references, so dead ones go only with a new scan
-_others_locks: weakref.WeakSet[object] = weakref.WeakSet()
+_others_locks: WeakList[object] = WeakList()
 _BOOKKEEPERS = ("tempfile.", "sympy.", "datasets.", "webdataset.", "torch.utils.data.datapipes.")
 
 
@@ -34,7 +34,7 @@ class _LatestScan:
     def clear(self) -> None:
         self.locks: dict[int, object] = {}
         self._numpys: dict[int, object] = {}
-        self._pythons: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._pythons: WeakValues[int, object] = WeakValues()
         self._unlisted: list[int] = []
         self._users: list[int] = []
 
@@ -134,7 +134,9 @@ def _owners_of_locks(near: list[Any], known: list[object], type_ids: set[int]) -
         return _on_the_heap(type_ids)
     owners = list(of_types(gc.get_referrers(*locks), type_ids)) if locks else []
     theirs = set(map(id, gc.get_referents(*owners)))
-    _others_locks.update(lock for lock in locks if id(lock) not in theirs)
+    for lock in locks:
+        if id(lock) not in theirs:
+            _others_locks.add(lock)
     return owners
 
 

@@ -181,6 +181,7 @@ def test_interrupts_inside_numpy_lose_no_batch_and_leave_its_global_generator_wh
 
     bits, is_loading, got = np.random.get_bit_generator(), False, []
     batches = iter(dl.DataLoader(range(3000), None, seed=0))
+    gc.collect()  # other tests' dead threads have callbacks, in which Python swallows exceptions
     previous = signal.signal(signal.SIGVTALRM, interrupt)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.005, 0.005)
     try:
@@ -218,6 +219,16 @@ def test_no_python_code_runs_when_a_batch_dies():
             kept.clear()
             sys.settrace(None)
     assert calls == [] and loader.stats().shared_bytes == 0
+
+
+def test_no_python_code_runs_when_a_generator_or_a_lock_dies_that_a_loader_has_seen():
+    seen, calls = [random.Random(0), np.random.default_rng(0).bit_generator.lock], []
+    seen += seen  # a lock with two references may be a generator's
+    list(dl.DataLoader(range(4), num_workers=1))
+    sys.settrace(lambda frame, *_: calls.append(frame.f_code))
+    seen.clear()
+    sys.settrace(None)
+    assert calls == []
 
 
 @pytest.mark.sweep

@@ -6,7 +6,6 @@ import os
 import pickle
 import socket
 import struct
-import weakref
 from collections import deque
 from multiprocessing.connection import Connection
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from shm import system
+from shm.weak import WeakList
 
 BEGIN, TASKS, SEGMENT, RESULT = range(4)
 """The first field of each message. Messages are plain tuples, which pickle fastest."""
@@ -25,7 +25,7 @@ _NO_SIGNAL, _DONT_WAIT = system.SEND_FLAGS, int(socket.MSG_DONTWAIT)
 _CLOSE_ON_EXEC, _TRUNCATED = system.RECEIVE_FLAGS, int(socket.MSG_CTRUNC)
 
 
-private: weakref.WeakSet[socket.socket | Connection] = weakref.WeakSet()
+private: WeakList[socket.socket | Connection] = WeakList()
 """Ends that a forked child closes, because a second copy would hide their owner's death."""
 
 
