@@ -3,8 +3,9 @@ PYTHON ?= python3
 ARGS ?=
 # The tests start thousands of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
+DROP_IN_TESTS = $(addprefix tests/integration/test_,torch_*.py install.py subclassing.py huggingface.py accelerate.py)
 
-.PHONY: demo test lint docs integration differential portable test-3.14 compatibility soak flaky bench bench-wide bench-features bench-ray clean
+.PHONY: demo test lint docs integration differential portable test-3.14 test-torch-2.6 compatibility soak flaky bench bench-wide bench-features bench-ray clean
 
 demo: .venvs/examples/ready
 	.venvs/examples/bin/python examples/digits.py
@@ -31,6 +32,9 @@ portable: .venvs/oldest/ready
 
 test-3.14: .venvs/3.14/ready
 	.venvs/3.14/bin/python -m pytest -n 3 -m "not sweep" $(ARGS)
+
+test-torch-2.6: .venvs/torch-2.6/ready
+	tools/loopback-only .venvs/torch-2.6/bin/python -m pytest --timeout 300 $(DROP_IN_TESTS) $(ARGS)
 
 compatibility:
 	tools/check-installs $(PYTHON)
@@ -62,6 +66,11 @@ clean:
 .venvs/3.14/ready: pyproject.toml
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venvs/3.14" --channel conda-forge python=3.14 pip
 	.venvs/3.14/bin/python -m pip install --quiet --editable ".[test]"
+	touch $@
+
+.venvs/torch-2.6/ready: pyproject.toml
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venvs/torch-2.6" --channel conda-forge python=3.11 pip pytorch-cpu=2.6
+	.venvs/torch-2.6/bin/python -m pip install --quiet --editable ".[test]" accelerate==1.12.0 datasets==3.2.0 torchdata
 	touch $@
 
 .PRECIOUS: .venvs/%/ready

@@ -3,7 +3,7 @@
 import importlib
 
 import shm  # noqa: F401  # first, since it refuses Windows
-from dataloader import bridge, loader
+from dataloader import bridge, core
 from dataloader.collate.leaves import default_collate, default_convert, register_collate
 from dataloader.collate.padding import Padded, pad_collate
 from dataloader.data.datasets import (
@@ -40,7 +40,7 @@ from dataloader.stats import Stats
 
 # The extras are imported only by a program that uses them.
 bridge.on_first_use.append(lambda: importlib.import_module("dataloader.torch.support"))
-loader.ray_options.append(lambda: importlib.import_module("dataloader.ray").RayOptions())
+core.ray_options.append(lambda: importlib.import_module("dataloader.ray").RayOptions())
 
 __version__ = "0.1.0"
 

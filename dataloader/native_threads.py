@@ -34,6 +34,13 @@ def limit(libraries: list[Any]) -> None:
             library.set_num_threads(1)
 
 
+def limit_this_thread() -> None:
+    """OpenMP's count is each thread's own. torch's setter would also change later threads'."""
+    for library in find_libraries():
+        if library.user_api == "openmp":
+            library.set_num_threads(1)
+
+
 def remove_registration(pid: int) -> None:
     """LLVM's OpenMP names shared memory after each process, and removes it only in C's `exit`."""
     for name in (f"/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}", f"/__KMP_REGISTERED_LIB_{pid}"):

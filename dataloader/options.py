@@ -9,21 +9,27 @@ from typing import Any
 from dataloader.data.datasets import is_stream
 from dataloader.data.ranks import cpus_per_rank
 from dataloader.data.samplers import check_count
+from dataloader.engine.delivery import torch_delivery
 from dataloader.seeding.generators import require_rng
 from dataloader.worker.managed import ManagedStream
 
 
 @dataclass(frozen=True)
 class Extras:
-    """The options that torch lacks. A subclass may use attributes of these names for itself."""
+    """The options that torch lacks or does not keep. A subclass may use their names for itself."""
 
-    seed: int | None
-    reseed: bool
-    threads_per_worker: int
-    skip_errors: object
-    max_restarts: int
-    device: object
-    backend: Any
+    shuffle: bool | None = None
+    seed: int | None = None
+    reseed: bool = True
+    threads_per_worker: int = 1
+    skip_errors: object = None
+    max_restarts: int = 3
+    device: object = None
+    backend: Any = None
+
+    def changed(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Extras, name)}
 
 
 class Chosen(int):
@@ -117,11 +123,9 @@ def _check_values(options: dict[str, Any]) -> None:
         raise TypeError(
             f"a dataset needs __getitem__ or __iter__, and {type(dataset).__name__} has neither"
         )
-    for name, least in (("batch_size", 1), ("prefetch_factor", 1), ("seed", 0)):
+    for name in ("batch_size", "prefetch_factor"):
         if options[name] is not None:
-            check_count(name, options[name], least)
-    check_count("threads_per_worker", options["threads_per_worker"])
-    check_count("max_restarts", options["max_restarts"], 0)
+            check_count(name, options[name])
     if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
         raise ValueError(f"timeout must be a number of seconds, 0 for none, not {timeout!r}")
     for name in ("collate_fn", "worker_init_fn"):
@@ -134,8 +138,21 @@ def _check_values(options: dict[str, Any]) -> None:
         )
     if options["generator"] is not None:
         require_rng(options["generator"])
-    resolve_skip_errors(options["skip_errors"])
-    backend = options["backend"]
+
+
+def check_device(device: object) -> None:
+    torch_delivery.require("pin_memory or device").check_device(device)
+
+
+def check_extras(extras: Extras) -> None:
+    if extras.seed is not None:
+        check_count("seed", extras.seed, 0)
+    check_count("threads_per_worker", extras.threads_per_worker)
+    check_count("max_restarts", extras.max_restarts, 0)
+    resolve_skip_errors(extras.skip_errors)
+    if extras.device is not None:
+        check_device(extras.device)
+    backend = extras.backend
     if backend not in (None, "ray") and not hasattr(backend, "make_backend"):
         raise ValueError(
             f'backend must be None, "ray" or a dataloader.ray.RayOptions, not {backend!r}'

@@ -66,7 +66,7 @@ LAYERS = [  # from the bottom
     "worker",
     "executors",
     "engine",
-    "options loader",
+    "options core loader",
     "torch ray bottleneck pipes",
     "__init__",
 ]

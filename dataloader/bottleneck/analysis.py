@@ -8,7 +8,7 @@ from typing import Any
 import dataloader
 import shm
 from dataloader.bottleneck.probe import Function
-from dataloader.bottleneck.recorder import LoaderRecord, Times
+from dataloader.bottleneck.recorder import TORCH_LOADER, LoaderRecord, Times
 from dataloader.data.ranks import cpus_per_rank
 from dataloader.stats import Stats
 
@@ -17,7 +17,6 @@ _OUR_CODE = (
     "<frozen ",
     threading.__file__,
 )
-_TORCH_LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
 _WORTH_WORKERS = 0.05  # seconds of work in an epoch
 _HARDLY = 0.2  # a loop that waits for less of its time is not held up by the loader
 
@@ -26,8 +25,8 @@ def analyse(records: list[LoaderRecord], script: Times) -> dict[str, Any]:
     stock = [
         seconds
         for (file, _, name), seconds in script.cumulative.items()
-        if file.endswith(_TORCH_LOADER)
-        and name in ("_BaseDataLoaderIter.__next__", "DataLoader.__iter__")
+        if file.endswith(TORCH_LOADER)
+        and name in ("_BaseDataLoaderIter.__next__", "_MultiProcessingDataLoaderIter.__init__")
     ]
     # Importing and the standard library's plumbing are no part of the training step.
     own = {

@@ -5,18 +5,22 @@ import inspect
 import os
 import traceback
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dataloader.bottleneck.probe import SLOWEST, Function, WorkerProbe, WorkerReport
-from dataloader.data.datasets import is_stream
+from dataloader.engine.config import Config
 from dataloader.engine.counters import Counters
-from dataloader.options import default_context
 from dataloader.worker.messages import Result
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+TORCH_LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
 
 TIMELINE_LIMIT = 100_000
 """Batches of each loader that a trace shows."""
+
+
+def _is_a_loaders(file: str) -> bool:
+    return file.startswith(_PACKAGE) or file.endswith(TORCH_LOADER)
 
 
 class BatchTimes(NamedTuple):
@@ -45,14 +49,14 @@ class Times:
 
 
 class LoaderRecord:
-    def __init__(self, loader: Any, counters: Counters) -> None:
-        self.counters = counters
-        self.dataset, self.stream = type(loader.dataset).__name__, is_stream(loader.dataset)
-        self.workers, self.threads = int(loader.num_workers), loader.threads_per_worker
-        self.batch_size, self.persistent = loader.batch_size, loader.persistent_workers
-        self.start_method = (loader.multiprocessing_context or default_context()).get_start_method()
+    def __init__(self, config: Config, counters: Counters) -> None:
+        self.counters, job = counters, config.job
+        self.dataset, self.stream = type(job.dataset).__name__, job.stream
+        self.workers, self.threads = job.num_workers, job.threads
+        self.batch_size, self.persistent = job.batch_size, job.persistent
+        self.start_method = config.context.get_start_method()
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        caller = next(f for f in frames if not f.f_code.co_filename.startswith(_PACKAGE))
+        caller = next(f for f in frames if not _is_a_loaders(f.f_code.co_filename))
         self.place = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
         """Where it is first iterated."""
         self.times = Times()
@@ -81,8 +85,8 @@ class Recorder:
     def __init__(self) -> None:
         self.records: list[LoaderRecord] = []
 
-    def watch(self, loader: Any, counters: Counters) -> WorkerProbe:
+    def watch(self, config: Config, counters: Counters) -> WorkerProbe:
         if counters.listener is None:
-            self.records.append(LoaderRecord(loader, counters))
+            self.records.append(LoaderRecord(config, counters))
             counters.listener = self.records[-1].add
         return WorkerProbe()

@@ -20,7 +20,7 @@ def render(analysis: dict[str, Any]) -> str:
     if (seconds := analysis["stock_torch_loader_seconds"]) is not None:
         lines += [
             f"The script spent {seconds:.2f} s in torch's own DataLoader, whose workers and stages",
-            "are not seen. To see them: from dataloader.torch import DataLoader",
+            "are not seen. To see them, put `-m dataloader.torch` before the script.",
         ]
     elif not loaders:
         lines.append("The script took no batch from a DataLoader in its main process.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from dataloader.collate.staging import Row
 from dataloader.errors import CollateError, name_field
+from dataloader.inspection.objects import attributes
 
 Column = Sequence[Any]
 """One field's values, a sample each."""
@@ -165,8 +166,9 @@ def _clone(container: Any) -> Any:
     if inner is container:  # a dict whose keys are its attributes
         clone.__dict__ = clone
     elif not isinstance(container, dict | list):
-        wrapped = {name: one for name, one in inner.items() if isinstance(one, dict | list | deque)}
-        getattr(clone, "__dict__", {}).update({name: one.copy() for name, one in wrapped.items()})
+        for name, wrapped in attributes(clone).items():  # slots too
+            if isinstance(wrapped, dict | list | deque):
+                object.__setattr__(clone, name, wrapped.copy())
     return clone
 
 

@@ -28,8 +28,24 @@ def check_rank(rank: int, world_size: int) -> tuple[int, int]:
     return rank, world_size
 
 
+def check_padding(drop_last: bool, pad: bool) -> None:
+    if drop_last and not pad:
+        raise ValueError("drop_last=True contradicts pad=False, which gives every sample once")
+
+
+def count_local_ranks() -> int:
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+    if "LOCAL_RANK" not in os.environ:
+        return 1
+    # Lightning's launcher gives only the size of the world. A machine has a rank for each GPU.
+    _, world_size = find_ranks() or (0, int(os.environ.get("WORLD_SIZE", "1")))
+    devices = torch.count_devices() if (torch := torch_data.get()) else 0
+    return min(world_size, devices or world_size)
+
+
 def cpus_per_rank() -> int:
-    return system.usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return system.usable_cpus() // count_local_ranks()
 
 
 class DistributedSampler(ArraySampler):
@@ -59,8 +75,7 @@ class DistributedSampler(ArraySampler):
                 )
             rank = found[0] if rank is None else rank
             num_replicas = found[1] if num_replicas is None else num_replicas
-        if drop_last and not pad:
-            raise ValueError("drop_last=True contradicts pad=False, which gives every sample once")
+        check_padding(drop_last, pad)
         self.rank, self.num_replicas = check_rank(rank, num_replicas)
         self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
         self.drop_last, self.pad = drop_last, pad

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from dataloader.engine.config import Config
 from dataloader.stats import Stats
 from dataloader.worker.messages import Probe, Result
 from shm.leases import Ledger
@@ -40,7 +41,7 @@ class Counters:
 
 
 class Profiler(Protocol):
-    def watch(self, loader: object, counters: Counters) -> Probe:
+    def watch(self, config: Config, counters: Counters) -> Probe:
         """Called at each `iter()` of each loader."""
 
 

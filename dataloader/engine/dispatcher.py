@@ -149,6 +149,9 @@ class Dispatcher:
         """None once it is released, or a newer iterator has taken it."""
         return self._pool if self._pool and self._pool.serves(self._turn) else None
 
+    def worker_pids(self) -> list[int]:
+        return pool.executor.pids() if (pool := self._own_pool()) else []
+
     def _deal(self, pool: WorkerPool | None) -> None:
         if pool and (dealt := self.scheduler.assign()):
             if self._vetting.holds_tasks:

@@ -14,10 +14,10 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from dataloader.engine import lifecycle
-from dataloader.engine.config import Config
+from dataloader.engine.config import Config, count_epoch
 from dataloader.engine.dispatcher import Dispatcher
 from dataloader.engine.planner import Planner
 from dataloader.engine.turn import Doing, Turn
@@ -47,14 +47,20 @@ class BatchIterator(Iterator[Any]):
     _progress: Progress
 
     def __init__(self, planner: Planner, config: Config) -> None:
+        """It gives nothing until `start`."""
         self._planner, self._config, self._counters = planner, config, planner.counters
-        self._turn, self._pid, self._phase = Turn(), os.getpid(), _READY
+        self._turn, self._pid, self._phase = Turn(), os.getpid(), IteratorPhase.ENDED
         self._clock = perf_counter()
         self._dispatcher: Dispatcher | None = None
         self._close_dispatcher: Callable[[], object] = tuple
         self._failed: Position | None = None  # after the batch that has just raised
         self._skipped: list[str] | None = []  # until a batch has been delivered
-        self._upcoming = planner.upcoming(config)
+        self._upcoming: list[Progress | None] = []
+
+    def start(self, config: Config) -> Self:
+        """Begin a pass. After `close`, it may begin another."""
+        BatchIterator.__init__(self, planner := self._planner, config)
+        self._upcoming, self._phase = planner.upcoming(config), _READY
         for other in planner.iterators:
             other.spare_workers()
         planner.iterators.add(self)
@@ -65,6 +71,7 @@ class BatchIterator(Iterator[Any]):
             with self._turn.attempt():
                 self._begin(self._upcoming.pop(0))
         self._account(self._clock)
+        return self
 
     def __next__(self) -> Any:
         holder, token = self._turn.holder, [threading.get_ident()]
@@ -242,10 +249,14 @@ class BatchIterator(Iterator[Any]):
                 with self._turn.attempt(1.6 * bool(self._config.job.num_workers)):
                     pass
 
-    def __len__(self) -> int:
-        return self._config.length()
+    def worker_pids(self) -> list[int]:
+        return self._dispatcher.worker_pids() if self._dispatcher else []
 
-    def __reduce__(self) -> NoReturn:
+    def __len__(self) -> int:
+        job = self._config.job
+        return count_epoch(job.dataset, self._config.index_sampler, job.batch_size, job.drop_last)
+
+    def __reduce__(self) -> Any:
         raise TypeError("an iterator cannot be pickled: save loader.state_dict() instead")
 
 

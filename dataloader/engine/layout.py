@@ -16,7 +16,7 @@ from dataloader.worker.managed import ManagedStream
 
 
 def layout_of(config: Config, describe: Callable[[Any], str] = describe_sequence) -> Layout:
-    rank, world_size = find_ranks() or (0, 1)
+    rank, world_size = config.ranks or find_ranks() or (0, 1)
     job, dataset = config.job, config.job.dataset
     if job.stream:
         is_pipe = isinstance(dataset, ManagedStream)

@@ -13,7 +13,6 @@ from dataloader.engine.pool import WorkerPool
 from dataloader.engine.turn import Turn
 from dataloader.engine.vetting import Findings
 from dataloader.executors.processes.executor import ProcessExecutor
-from dataloader.executors.protocol import Backend
 from dataloader.resume import checksums_v1, fitting, format
 from dataloader.resume.own_state import own_state
 from dataloader.resume.position import (
@@ -50,12 +49,11 @@ class LiveIterator(lifecycle.Closable, Protocol):
 
 
 class Planner:
-    def __init__(self, seed: int | None, backend: Backend | None) -> None:
+    def __init__(self, seed: int | None) -> None:
         self.history = History(seed)
         self.catalog, self.findings, self.counters = Catalog(), Findings(), Counters()
         self.said: set[str] = set()
         """What the loader has told the user already, so that it says each thing once."""
-        self._backend = backend
         self._first_states: dict[str, str] = {}  # this rank's, whatever is loaded later
         self._announce: int | None = None  # an epoch that `set_epoch` has given since the last pass
         self._start_afresh()
@@ -249,7 +247,7 @@ class Planner:
             announce, self._announce = self._announce, None
             if keeps and self._kept and self._kept.pass_to(user, config.job, announce):
                 return self._kept
-            make_executor = self._backend.make_executor if self._backend else local
+            make_executor = config.backend.make_executor if config.backend else local
             pool = WorkerPool(config.job, make_executor, user, kept=keeps)
             self._kept = pool if keeps else self._kept
             return pool
@@ -260,7 +258,9 @@ class Planner:
             for part in [*filter(None, [kept]), *self.iterators]:  # in reverse order
                 stack.callback(part.close)
 
+    def worker_pids(self) -> list[int]:
+        """Of the persistent workers."""
+        return self._kept.executor.pids() if self._kept and self._kept.kept else []
+
     def close(self) -> None:
         self.close_workers()
-        if self._backend is not None:
-            self._backend.close()

@@ -13,7 +13,7 @@ from dataloader.worker.epoch_sync import CannotSendError, EpochSync, Slot
 from dataloader.worker.messages import Job, Updates
 from shm.pickling import number_classes
 
-_SAME = "num_workers", "threads", "skip_errors", "batch_size", "drop_last"
+_SAME = "num_workers", "threads", "skip_errors", "reseed", "batch_size", "drop_last"
 
 
 class WorkerPool:

@@ -46,6 +46,19 @@ class Findings:
         return self.asks_worker or Use.SET_UP in self.verdicts.uses.values()
 
 
+def reseeded(job: Job, findings: Findings) -> list[str]:
+    """The paths of the held generators that workers re-seed. Those of strays are empty."""
+    if not (job.reseed and job.seeded and _may_repeat(job)):
+        return []
+    uses = (Use.NOISE, Use.BOTH) if job.stream else (Use.UNSEEN, Use.NOISE, Use.BOTH)
+    return sorted(h.path for h in job.catalog.to_reseed() if findings.verdicts[h.name] in uses)
+
+
+def _may_repeat(job: Job) -> bool:
+    """A hand-written stream on one worker has no other whose numbers it could repeat."""
+    return isinstance(job.dataset, ManagedStream) or not job.stream or job.num_workers > 1
+
+
 class Ask(NamedTuple):
     worker: int
     topic: Topic
@@ -127,8 +140,7 @@ class Vetting:
         return Topic.GENERATORS if self._needs_trial else Topic.HISTORY
 
     def verdicts(self) -> Verdicts:
-        repeats = self._is_pipe or not self._job.stream or self._job.num_workers > 1
-        return self._findings.verdicts if repeats else Verdicts()
+        return self._findings.verdicts if _may_repeat(self._job) else Verdicts()
 
     def _record(self) -> None:
         if self._job.stream and not self.holds_results and not self._progress.released:
@@ -173,8 +185,7 @@ class Vetting:
         new = self._named - (findings.tried or set())
         findings.verdicts |= verdicts
         findings.tried = (findings.tried or set()) | self._named
-        uses = (Use.NOISE, Use.BOTH) if self._job.stream else (Use.UNSEEN, Use.NOISE, Use.BOTH)
-        if names := sorted(name for name in new if findings.verdicts[name] in uses):
+        if names := [name for name in reseeded(self._job, findings) if name in new]:
             logger.info("re-seeding %d held generators: %s", len(names), ", ".join(names[:FEW]))
         for name in verdicts.also_noisy & new:
             logger.warning(

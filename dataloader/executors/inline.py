@@ -32,6 +32,9 @@ class InlineExecutor:
     def locate(self, worker: int) -> Activity:
         return Activity(started=True)
 
+    def pids(self) -> list[int]:
+        return []
+
     def rest(self) -> None:
         self._tasks.clear()
 

@@ -47,6 +47,9 @@ class Executor(Protocol):
 
     def locate(self, worker: int) -> Activity: ...
 
+    def pids(self) -> list[int]:
+        """Of the workers that are processes on this machine."""
+
     def rest(self) -> None:
         """Drop all tasks, and keep the workers for another epoch."""
 

@@ -138,6 +138,9 @@ class RayExecutor:
         remote = self._remotes[worker]
         return Activity(remote.placed is None, remote.pending[0][0] if remote.pending else None)
 
+    def pids(self) -> list[int]:
+        return []
+
     def rest(self) -> None:
         self._ready = []
         for remote in self._remotes.values():

@@ -5,7 +5,6 @@ from torch.utils.data import (
     ChainDataset,
     ConcatDataset,
     Dataset,
-    DistributedSampler,
     IterableDataset,
     IterDataPipe,
     MapDataPipe,
@@ -20,11 +19,12 @@ from torch.utils.data import (
     random_split,
 )
 
-from dataloader.torch import support  # noqa: F401
+from dataloader.torch import patching, support  # noqa: F401
 from dataloader.torch.accelerate import use_in_accelerate
 from dataloader.torch.collate import default_collate, default_convert
 from dataloader.torch.loader import DataLoader
-from dataloader.torch.samplers import WeightedRandomSampler
+from dataloader.torch.patching import install
+from dataloader.torch.samplers import DistributedSampler, WeightedRandomSampler
 
 __all__ = [
     "BatchSampler",
@@ -47,6 +47,9 @@ __all__ = [
     "default_collate",
     "default_convert",
     "get_worker_info",
+    "install",
     "random_split",
     "use_in_accelerate",
 ]
+
+patching.install_for_command()

@@ -1,13 +1,17 @@
 """Pinning batches and copying them to a device, ahead of the training loop."""
 
+import copy
 import functools
+import gc
+import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from dataloader import native_threads
 from dataloader.collate.leaves import NumpyCollator
 from dataloader.engine.config import Config
 from dataloader.errors import add_note
@@ -16,6 +20,7 @@ from dataloader.worker.messages import Result, Status
 from dataloader.worker.threads import Threads
 
 _HOST = "cpu", "meta"
+_CODE = type, types.ModuleType, types.FunctionType, types.FrameType  # these lead everywhere
 
 
 class _Mapper(NumpyCollator):
@@ -31,17 +36,50 @@ class _Mapper(NumpyCollator):
         return super().convert(sample)
 
 
+def _tensors_in(batch: object) -> list[torch.Tensor]:
+    """Also those inside objects of any class. It changes nothing, and runs none of their code."""
+    seen: dict[int, object] = {}
+    level = [batch]
+    while fresh := {
+        id(o): o for o in level if id(o) not in seen and not issubclass(type(o), _CODE)
+    }:
+        seen |= fresh
+        level = gc.get_referents(*fresh.values())
+    return [one for one in seen.values() if issubclass(type(one), torch.Tensor)]
+
+
+class _Moved(NamedTuple):
+    batch: Any
+    event: Any = None
+    """Recorded behind the copies."""
+    on_device: Sequence[torch.Tensor] = ()
+
+
 class _Pending:
-    def __init__(self, future: Future[tuple[Any, Any]]) -> None:
+    def __init__(self, future: Future[_Moved]) -> None:
         self.future = future
 
 
 class DeviceDelivery:
-    def __init__(self, pin_for: torch.device | None, device: torch.device | None) -> None:
-        self._pin_for, self._device = pin_for, device
-        accelerated = device is not None and device.type not in _HOST
-        self._stream = torch.Stream(device) if accelerated else None
+    def __init__(
+        self, pin_for: torch.device | None, device: torch.device | None, *, in_caller: bool
+    ) -> None:
+        self._pin_for, self._device, self._in_caller = pin_for, device, in_caller
         self._thread = Threads(1, "dataloader-pin")
+        self._stream = self._thread.submit(self._set_up_thread)
+
+    def _set_up_thread(self) -> torch.Stream | None:
+        torch.get_num_threads()  # or torch would set this thread's count at its first operation
+        native_threads.limit_this_thread()
+        is_accelerated = self._device is not None and self._device.type not in _HOST
+        target = self._device if is_accelerated else self._pin_for
+        if target is not None and target.index is not None:
+            # A new thread starts on device 0, where any call would make a context.
+            torch.accelerator.set_device_index(target.index)
+        if not is_accelerated:
+            return None
+        torch.accelerator.set_stream(stream := torch.Stream(target))
+        return stream
 
     def prepare(self, results: list[Result]) -> None:
         for result in results:
@@ -50,7 +88,7 @@ class DeviceDelivery:
 
     def finish(self, result: Result) -> None:
         try:
-            result.value, event = result.value.future.result()
+            result.value, event, on_device = result.value.future.result()
         except Exception as error:
             raise_if_interrupt(error)
             add_note(error, "Raised while pinning a batch or copying it to its device.")
@@ -59,32 +97,34 @@ class DeviceDelivery:
         if event is not None:
             consumer = torch.accelerator.current_stream(self._device)
             consumer.wait_event(event)
-            # Else the allocator would reuse the memory as soon as our own stream is done with it.
-            _Mapper("record_stream", lambda tensor: tensor.record_stream(consumer)).convert(
-                result.value
-            )
+            for tensor in on_device:  # else its memory is reused once our own stream is done
+                tensor.record_stream(consumer)
 
     def close(self) -> None:
         self._thread.close()
 
-    def _move(self, batch: Any) -> tuple[Any, Any]:
+    def _move(self, batch: Any) -> _Moved:
+        stream = self._stream.result()
         if self._pin_for is not None:
-            if self._pin_for.index is not None:  # a new thread starts on device 0
-                torch.accelerator.set_device_index(self._pin_for.index)
             batch = _Mapper("pin_memory", lambda part: part.pin_memory()).convert(batch)
         if self._device is None:
-            return batch, None
-        copy = _Mapper("to", self._copy).convert
-        if self._stream is None:
-            return copy(batch), None
-        with self._stream:
-            return copy(batch), self._stream.record_event()
+            return _Moved(batch)
+        batch = _Mapper("to", self._copy).convert(batch)
+        if stream is None:
+            return _Moved(batch)
+        on_device = [one for one in _tensors_in(batch) if one.device.type == self._device.type]
+        return _Moved(batch, stream.record_event(), on_device)
 
     def _copy(self, part: Any) -> Any:
-        # Only pinned memory has torch's guard against reuse while a copy is under way.
-        if self._stream is not None and isinstance(part, torch.Tensor) and part.is_pinned():
-            return part.to(self._device, non_blocking=True)
-        return part.to(self._device)
+        if isinstance(part, torch.Tensor):
+            # Only pinned memory has torch's guard against reuse while a copy is under way.
+            may_overlap = self._stream.result() is not None and part.is_pinned()
+            return part.to(self._device, non_blocking=may_overlap)
+        if self._in_caller:  # it may be the dataset's own, and its `to` may work in place
+            shared = (one for one in _tensors_in(part) if not isinstance(one, torch.nn.Parameter))
+            part = copy.deepcopy(part, {id(one): one for one in shared})
+        moved = part.to(self._device)
+        return part if moved is None else moved
 
 
 def check_device(device: object) -> None:
@@ -118,4 +158,4 @@ def plan_delivery(config: Config, said: set[str]) -> Callable[[], DeviceDelivery
         )
     if pin_for is None and device is None:
         return None
-    return functools.partial(DeviceDelivery, pin_for, device)
+    return functools.partial(DeviceDelivery, pin_for, device, in_caller=not config.job.num_workers)

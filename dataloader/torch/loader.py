@@ -1,118 +1,87 @@
 """The drop-in: the plain loader with torch's defaults, attributes and draws of random numbers."""
 
 import functools
-import weakref
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.utils import data
 
 from dataloader import loader
 from dataloader.data.datasets import is_stream
-from dataloader.engine.config import Config
-from dataloader.engine.planner import Planner
-from dataloader.engine.tasks import TaskSource
 from dataloader.loader import T_co
+from dataloader.options import Extras
 from dataloader.resume import format
-from dataloader.resume.position import Progress
-from dataloader.torch.generators import draw
-from dataloader.torch.lightning import OneBehind, find_prefetcher
+from dataloader.torch.core import TorchCore, keep_iterator
+from dataloader.torch.iterator import TorchIterator
 from dataloader.torch.private import EndlessSampler
-from dataloader.torch.samplers import ranks
-from dataloader.torch.workers import is_datapipe
-from dataloader.worker.messages import Epoch
-
-# Kept outside the loaders, which have to pickle.
-_read_ahead: weakref.WeakKeyDictionary[Planner, weakref.ref[OneBehind]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
-class _TorchPlanner(Planner):
-    """Without `seed=`, each epoch draws its seeds as torch's loader does."""
-
-    _workers_seed: int | None = None  # persistent workers draw theirs only once
-
-    def save(self, config: Config) -> format.Saved:
-        behind = _read_ahead[self]() if self in _read_ahead else None
-        return format.save((behind and behind.trained()) or self.snapshot(config))
-
-    def ensure_seed(self, config: Config) -> None:
-        pass
-
-    def epoch_generator(self, config: Config) -> object:
-        return config.generator
-
-    def load(self, config: Config, state: object) -> None:
-        super().load(config, state)
-        latest = self._fit(config, self.history).latest
-        self._workers_seed = latest.seed if latest else None
-
-    def close(self) -> None:
-        self._workers_seed = None
-        super().close()
-
-    def open(self, config: Config, progress: Progress) -> tuple[TaskSource, Epoch]:
-        if self.history.seed is not None:
-            return super().open(config, progress)
-        source = (self._draw if progress.seed is None else self.source)(config, progress)
-        assert progress.seed is not None
-        count = progress.epoch if config.job.persistent else 0
-        epoch = self.epoch(config, progress, progress.seed, count)
-        shared_seed = epoch.shared_seed if progress.shared_seed is None else progress.shared_seed
-        return source, replace(epoch, base_seed=progress.seed, shared_seed=shared_seed)
-
-    def _draw(self, config: Config, progress: Progress) -> TaskSource:
-        """Draw the seeds, and call the sampler, as often and in the same order as torch does."""
-        if pipe := is_datapipe(config.job.dataset):
-            progress.shared_seed = _draw_for_all_ranks(config.generator)
-        if not config.job.num_workers:
-            source = self.source(config, progress)
-            progress.seed = draw(config.generator)
-            return source
-        if self._workers_seed is None or not config.job.persistent:
-            iter(config.index_sampler)
-            self._workers_seed = draw(config.generator)
-            if pipe:
-                _draw_for_all_ranks(config.generator)
-        progress.seed = self._workers_seed
-        return self.source(config, progress)
-
-
-def _draw_for_all_ranks(generator: torch.Generator | None) -> int:
-    seed = torch.tensor(draw(generator), device="cpu")
-    if ranks():
-        torch.distributed.broadcast(seed, 0, torch.distributed.new_group(backend="gloo"))
-    return int(seed)
 
 
 class DataLoader(loader.DataLoader[T_co], data.DataLoader[T_co]):
     """A `torch.utils.data.DataLoader` that returns what torch's does, in the same order.
 
-    It takes the options of `dataloader.DataLoader`.
+    It takes the options of `dataloader.DataLoader`. A class may inherit from it and from another
+    subclass of torch's loader, in either order.
     """
 
-    _planner_class = _TorchPlanner
+    _core_class = TorchCore
     _samplers = data
     _default_collate = staticmethod(data.default_collate)
     _default_convert = staticmethod(data.default_convert)
-    _IterableDataset_len_called = None
+    _IterableDataset_len_called: int | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """This class stands in for torch's, so it has to come after all that build on that."""
+        super().__init_subclass__(**options)
+        later = cls.__mro__[cls.__mro__.index(DataLoader) + 1 :]
+        if any(issubclass(base, data.DataLoader) and base is not data.DataLoader for base in later):
+            bases = [base for base in cls.__bases__ if base is not DataLoader]
+            last = max(n for n, base in enumerate(bases) if issubclass(base, data.DataLoader))
+            cls.__bases__ = (*bases[: last + 1], DataLoader, *bases[last + 1 :])
+
+    @functools.cached_property
+    def _loader_core(self) -> TorchCore:  # type: ignore[override]
+        """For a subclass that calls torch's constructor by name, and so passes ours by."""
+        return TorchCore(Extras())
+
+    def _finish_init(self, extras: Extras) -> None:
+        """Libraries pass all public attributes to a constructor, so only needed ones are there."""
+        shown = extras.changed()
+        if not is_stream(self.dataset):
+            shown.pop("shuffle", None)  # the sampler has it
+        self.__dict__.update(shown | vars(self))
+        if extras.backend is None:
+            self.check_worker_number_rationality()
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Extras.__annotations__:
+            return object.__getattribute__(self, name)
+        return getattr(self._loader_core.extras, name)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = super().__iter__()
-        if not (fetcher := find_prefetcher()):
-            return batches
-        now = functools.partial(self._planner.snapshot, self._config())
-        behind = OneBehind(batches, now, fetcher)
-        _read_ahead[self._planner] = weakref.ref(behind)
-        return behind
+        return self._get_iterator()
 
-    def _default_sampler(self) -> Any:
+    def _get_iterator(self) -> Iterator[Any]:
+        return TorchIterator(self._loader_core, self).open(self)
+
+    def __len__(self) -> int:
+        if is_stream(self.dataset):
+            self._IterableDataset_len_called = len(self.dataset)
+        return super().__len__()
+
+    def state_dict(self) -> dict[str, Any]:
+        for batches in reversed(self._live_iterators()):
+            if trained := batches.read_ahead and batches.read_ahead.trained():
+                return format.save(trained)
+        return super().state_dict()
+
+    def _live_iterators(self) -> list[TorchIterator]:
+        iterators = self._loader_core.planner.iterators
+        return [one for one in iterators if isinstance(one, TorchIterator)]
+
+    def _default_sampler(self, shuffle: bool | None) -> Any:
         if is_stream(self.dataset):
             return EndlessSampler()
-        if self.shuffle:
+        if shuffle:
             return data.RandomSampler(self.dataset, generator=self.generator)
         return data.SequentialSampler(self.dataset)
 
@@ -120,10 +89,15 @@ class DataLoader(loader.DataLoader[T_co], data.DataLoader[T_co]):
     def _dataset_kind(self) -> int:
         return int(is_stream(self.dataset))
 
-    @property
-    def _iterator(self) -> None:
-        return None
+    @_dataset_kind.setter
+    def _dataset_kind(self, kind: int) -> None:
+        pass  # torch's constructor assigns what follows from the dataset
 
-    @_iterator.setter
-    def _iterator(self, value: None) -> None:
-        self.close()  # this is how Lightning ends persistent workers
+    def _kept_iterator(self) -> object:
+        """Programs reach the persistent workers through it, also between epochs."""
+        core, assigned = self._loader_core, vars(self).get("_iterator")
+        if assigned is not None or not core.planner.worker_pids():
+            return assigned
+        return (self._live_iterators() or [TorchIterator(core, self)])[-1]
+
+    _iterator = property(_kept_iterator, keep_iterator, keep_iterator)

@@ -1,5 +1,6 @@
 """torch's stock samplers as arrays, with the very draws that they would make."""
 
+import abc
 from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
@@ -12,6 +13,7 @@ from torch.utils import data
 
 from dataloader.data import orders, samplers
 from dataloader.data.orders import Order, Share
+from dataloader.data.ranks import check_padding
 from dataloader.inspection.objects import is_stock
 from dataloader.torch.generators import draw
 
@@ -27,11 +29,44 @@ class WeightedRandomSampler(data.WeightedRandomSampler):
         yield from order(self, None)
 
 
+class DistributedSampler(data.DistributedSampler, abc.ABC):
+    """torch's sampler and its order. With `pad=False`, for evaluation, no sample comes twice."""
+
+    pad = True
+
+    def __init__(
+        self,
+        dataset: Any,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        *,
+        pad: bool = True,
+    ) -> None:
+        check_padding(drop_last, pad)
+        super().__init__(dataset, num_replicas, rank, shuffle, seed, drop_last)
+        if not pad:
+            self.pad, self.total_size = False, len(dataset)
+            self.num_samples = Share(self.rank, self.num_replicas, False, pad).count(len(dataset))
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        """A script that has changed its import still has to know the samplers of libraries."""
+        is_torchs = cls is DistributedSampler and issubclass(other, data.DistributedSampler)
+        return is_torchs or NotImplemented
+
+
 def ranks() -> tuple[int, int] | None:
     distributed = torch.distributed
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return None
+
+
+def count_devices() -> int:
+    return int(torch.cuda.device_count())  # unlike others, this call does not start CUDA
 
 
 def shuffle_datapipe(dataset: object, shuffle: bool | None) -> None:
@@ -59,7 +94,8 @@ def is_stock_sampler(sampler: Any) -> bool:
 def share_of(sampler: Any) -> Share | None:
     if not _is(sampler, data.DistributedSampler) or hasattr(sampler, "state_dict"):
         return None
-    share = Share(sampler.rank, sampler.num_replicas, sampler.drop_last, pad=True)
+    pad = DistributedSampler not in type(sampler).__mro__ or sampler.pad
+    share = Share(sampler.rank, sampler.num_replicas, sampler.drop_last, pad)
     return share if share.count(len(sampler.dataset)) == sampler.num_samples else None
 
 

@@ -1,7 +1,7 @@
 """torch tensors as NumPy arrays and back, which is how they reach shared memory."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ def rebuild(array: np.ndarray, wrap: Wrap = torch.from_numpy) -> torch.Tensor:
 
 def _reduce_batch_tensor(tensor: torch.Tensor) -> Reduced:
     if not tensor.is_cpu:
-        return reductions.reduce_tensor(tensor)  # type: ignore[no-any-return]
+        return _copy_from_worker, reductions.reduce_tensor(tensor)
     if (parts := split_tensor(tensor)) and not tensor.__dict__:
         return rebuild, parts[:1] if parts[1] is torch.from_numpy else parts
     if tensor.layout is not torch.strided and not tensor.is_nested:
@@ -73,6 +73,15 @@ def _reduce_batch_tensor(tensor: torch.Tensor) -> Reduced:
         view, tensor = tensor, tensor.detach().clone().as_subclass(type(tensor))
         tensor.requires_grad_(view.requires_grad).__dict__.update(view.__dict__)
     return tensor.__reduce_ex__(5)  # type: ignore[no-any-return]
+
+
+def _copy_from_worker(borrow: Callable[..., torch.Tensor], args: tuple[Any, ...]) -> torch.Tensor:
+    """A worker's memory on a device ends with that worker, and a batch may be kept for longer."""
+    borrowed = borrow(*args)
+    own = borrowed.detach().clone().requires_grad_(borrowed.requires_grad)
+    if not own.is_meta:
+        torch.accelerator.current_stream(own.device).synchronize()
+    return own
 
 
 def _reduce_sparse(tensor: torch.Tensor) -> Reduced:

@@ -54,7 +54,7 @@ class Job:
     """Whether the global generators are re-seeded. Only a loader without workers may not be."""
     reseed: bool
     catalog: Catalog
-    probe: Probe | None
+    probe: Probe | None = None
     class_numbers: dict[str, int] = field(default_factory=dict)
     collate_rules: dict[type, Rule] = field(default_factory=user_rules.copy)
 

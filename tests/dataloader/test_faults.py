@@ -225,7 +225,7 @@ def test_a_kill_while_starting(start_method, tmp_path):
 
 def workers_of(loader):
     """Found without waiting for a batch."""
-    workers = loader._planner._kept.executor._workers
+    workers = loader._loader_core.planner._kept.executor._workers
     return [workers[number].pid for number in sorted(workers)]
 
 

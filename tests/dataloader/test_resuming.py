@@ -160,7 +160,7 @@ def state_after(loader, batches):
 def test_skipped_samples_are_not_loaded_even_near_the_end_of_a_huge_epoch():
     loader = dl.DataLoader(range(10**9), 1000, True, seed=0)
     next(iter(loader))
-    loader._planner.history.latest.position = IndexPosition(10**6 - 2)
+    loader._loader_core.planner.history.latest.position = IndexPosition(10**6 - 2)
     loader.load_state_dict(state := through_json(loader.state_dict()))
     assert len(set(flat(loader))) == 2000
     assert len(json.dumps(state)) < 600

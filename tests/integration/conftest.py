@@ -12,6 +12,10 @@ os.environ.update(
 )
 
 
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "ignore:This DataLoader will create")  # on 2 cores
+
+
 @pytest.fixture(params=[0, 2], ids="{}-workers".format)
 def workers(request):
     return request.param

@@ -1,16 +1,14 @@
 import accelerate
 import pytest
 import torch
-import transformers
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import set_seed
 
-import dataloader
 from dataloader.torch import DataLoader, use_in_accelerate
 from tests.integration.launching import joined, reports, torchrun
 from tests.integration.programs import accelerate_ranks
-from tests.integration.programs.accelerate_ranks import Stream, rows
+from tests.integration.programs.accelerate_ranks import Stream, make_pipe, rows
 from tests.integration.programs.common import Noisy
 
 Stock = torch.utils.data.DataLoader
@@ -78,8 +76,43 @@ def test_the_calls_options_are_for_stock_loaders():
 def test_an_option_that_cannot_be_carried_is_named(ours):
     with pytest.raises(TypeError, match="not device, seed"):
         use_in_accelerate(seed=1, device="cpu")
-    with pytest.warns(UserWarning, match="seed= has no effect.*set_seed"):
-        assert make_accelerator().prepare(DataLoader(Noisy(), seed=1)).seed is None
+    with pytest.raises(ValueError, match=r"cannot have a seed.*set_seed"):
+        make_accelerator().prepare(DataLoader(Noisy(), seed=1))
+
+
+def test_a_subclasses_own_attributes_are_not_taken_for_our_options(ours):
+    loader = type("Own", (Stock,), {"seed": 1, "backend": "mine"})(Noisy(), 4)
+    assert column(rows(make_accelerator().prepare(loader))) == list(range(48))
+
+
+@pytest.mark.parametrize("seed", [None, 4])
+@pytest.mark.parametrize("dispatch", [None, False])
+def test_a_prepared_pipe_is_shuffled_anew_and_skips_what_it_gave(ours, dispatch, seed):
+    def prepare(global_seed):
+        set_seed(global_seed)
+        loader = DataLoader(make_pipe(), 4, shuffle=True, num_workers=2, seed=seed)
+        return make_accelerator(dispatch_batches=dispatch).prepare(loader)
+
+    loader = prepare(0)
+    first, second = column(rows(loader)), column(rows(loader))
+    assert sorted(first) == sorted(second) == list(range(48)) and first != second
+    loader = prepare(0)
+    torch.rand(1)
+    loader.set_epoch(1)
+    assert column(rows(skip_first_batches(loader, 5))) == second[20:]
+    assert (column(rows(prepare(1))) == first) == (seed is not None)
+
+
+def test_a_prepared_pipe_goes_on_from_its_state(ours):
+    def prepare():
+        return make_accelerator().prepare(DataLoader(make_pipe(), 4, True, num_workers=2))
+
+    whole, resumed = prepare(), prepare()
+    rows(whole)
+    batches = iter(whole)
+    next(batches)
+    resumed.load_state_dict(whole.state_dict())
+    assert rows(resumed) + rows(resumed) == rows(batches) + rows(whole)
 
 
 def test_isinstance_still_knows_every_loader(ours):
@@ -124,78 +157,6 @@ def test_save_state_holds_our_position(ours, tmp_path, dataset, stop):
     assert column(rows(loader)) == column(rest)
 
 
-class Sentences:
-    def __len__(self):
-        return 48
-
-    def __getitem__(self, index):
-        if index == 47:
-            raise OSError("unreadable")
-        return {"input_ids": torch.tensor([index, 1, 2]), "labels": index % 2}
-
-
-class Tagged(Sentences):
-    def __getitem__(self, index):
-        ours = dataloader.get_worker_info() is not None
-        return {"input_ids": torch.tensor([index, ours, 2]), "labels": index % 2}
-
-
-def train(folder, dataset, checkpoint=None, **arguments):
-    """The first two tokens of each sentence that the model was trained on, and the trainer."""
-
-    def record(model, args, kwargs):
-        if model.training:
-            seen.extend(kwargs["input_ids"][:, :2].tolist())
-
-    seen = []
-    set_seed(0)
-    config = transformers.BertConfig(
-        vocab_size=48,
-        hidden_size=8,
-        num_hidden_layers=1,
-        num_attention_heads=1,
-        intermediate_size=8,
-    )
-    model = transformers.BertForSequenceClassification(config)
-    model.register_forward_pre_hook(record, with_kwargs=True)
-    arguments = transformers.TrainingArguments(
-        folder,
-        use_cpu=True,
-        num_train_epochs=3,
-        per_device_train_batch_size=4,
-        dataloader_num_workers=2,
-        save_steps=16,
-        disable_tqdm=True,
-        **arguments,
-    )
-    trainer = transformers.Trainer(model, arguments, train_dataset=dataset, eval_dataset=dataset)
-    trainer.train(resume_from_checkpoint=checkpoint)
-    return seen, trainer
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-def test_the_trainer_loads_with_our_workers_in_the_stock_order(tmp_path, persistent):
-    stock_seen, _ = train(tmp_path / "a", Tagged(), dataloader_persistent_workers=persistent)
-    with use_in_accelerate():
-        seen, trainer = train(tmp_path / "b", Tagged(), dataloader_persistent_workers=persistent)
-        assert trainer.predict(Tagged()).label_ids.tolist() == [0, 1] * 24
-    assert seen == [[index, True] for index, _ in stock_seen]
-    assert not any(ours for _, ours in stock_seen)
-
-
-def test_the_trainer_resumes_in_mid_epoch(ours, tmp_path):
-    whole, _ = train(tmp_path, Tagged())
-    rest, _ = train(tmp_path, Tagged(), checkpoint=str(tmp_path / "checkpoint-16"))
-    assert rest == whole[16 * 4 :]
-    assert all(ours for _, ours in rest)
-
-
-def test_the_trainer_takes_our_options_from_the_call(tmp_path):
-    with use_in_accelerate(skip_errors=OSError):
-        seen, _ = train(tmp_path, Sentences())
-    assert sorted(index for index, _ in seen) == sorted(list(range(47)) * 3)
-
-
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("accelerate")
@@ -212,13 +173,13 @@ class TestTwoProcesses:
         assert len(set(column(joined(epochs), "noise"))) == 2 * 48
         assert all(column(joined(epochs), "ours"))
 
-    @pytest.mark.parametrize("name", ["dispatched", "sharded"])
+    @pytest.mark.parametrize("name", ["dispatched", "sharded", "dispatched pipe", "sharded pipe"])
     def test_they_share_a_stream(self, two_ranks, name):
         batches = joined(reports(two_ranks, name))
         assert sorted(column(batches)) == list(range(48))
         assert all(column(batches, "ours"))
 
-    @pytest.mark.parametrize("name", ["skipped", "restored", "restored stream"])
+    @pytest.mark.parametrize("name", ["skipped", "restored", "restored stream", "restored pipe"])
     def test_they_resume(self, two_ranks, name):
         first, second = reports(two_ranks, name)
         for expected, rest in first, second:

@@ -6,8 +6,9 @@ import torch.utils.data
 from tests import test_project
 from tests.helpers import ROOT, run_python, write_script
 
-OURS = "DataLoader WeightedRandomSampler default_collate default_convert use_in_accelerate"
-TORCHS = """BatchSampler ChainDataset ConcatDataset Dataset DistributedSampler IterDataPipe
+OURS = """DataLoader DistributedSampler WeightedRandomSampler default_collate default_convert
+    install use_in_accelerate"""
+TORCHS = """BatchSampler ChainDataset ConcatDataset Dataset IterDataPipe
     IterableDataset MapDataPipe RandomSampler Sampler SequentialSampler StackDataset Subset
     SubsetRandomSampler TensorDataset get_worker_info random_split"""
 

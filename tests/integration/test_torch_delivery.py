@@ -2,13 +2,15 @@
 
 import collections
 import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import dataloader
 import dataloader.torch as ours
-from tests.helpers import flat, run_python, write_script
+from tests.helpers import Indexed, flat, run_python, write_script
 from tests.resuming import check_resuming
 
 Pair = collections.namedtuple("Pair", "values name")
@@ -107,6 +109,137 @@ def test_without_an_accelerator_pinning_warns_once_and_a_gpu_is_refused():
 def test_device_moves_torch_leaves():
     ((tensor, array),) = dataloader.DataLoader([(torch.ones(2), 1)], num_workers=1, device="meta")
     assert tensor.device.type == "meta" and array.tolist() == [1]
+
+
+class Slotted(collections.abc.MutableMapping):
+    __slots__ = ("fields",)
+
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def __getitem__(self, key):
+        return self.fields[key]
+
+    def __setitem__(self, key, value):
+        self.fields[key] = value
+
+    def __delitem__(self, key):
+        del self.fields[key]
+
+    def __iter__(self):
+        return iter(self.fields)
+
+    def __len__(self):
+        return len(self.fields)
+
+
+class MovesInPlace:
+    def __init__(self):
+        self.parts = {"x": [torch.ones(2)]}
+
+    def to(self, device):
+        self.parts["x"][0] = self.parts["x"][0].to(device)
+        return self
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The device "meta" stands in for an accelerator. This lists what is asked of that."""
+
+    class Stream:
+        def __init__(self, device):
+            note("stream", device)
+
+        def record_event(self):
+            return "copied"
+
+        def wait_event(self, event):
+            note("wait", event)
+
+    def note(*call):
+        made.append((threading.current_thread().name, *call))
+
+    def record(tensor, stream):
+        assert tensor.is_meta and stream is consumer
+        note("record", tensor)
+
+    made = []
+    consumer = Stream(None)
+    made.clear()
+    monkeypatch.setattr("dataloader.torch.delivery._HOST", ["cpu"])
+    monkeypatch.setattr(torch, "Stream", Stream)
+    monkeypatch.setattr(torch.Tensor, "record_stream", record)
+    for name, stand_in in {
+        "is_available": lambda: True,
+        "current_accelerator": lambda: torch.device("meta"),
+        "current_stream": lambda _: consumer,
+        "set_device_index": lambda index: note("device", index),
+        "set_stream": lambda _: note("use stream"),
+    }.items():
+        monkeypatch.setattr(torch.accelerator, name, stand_in)
+    return made
+
+
+def test_every_tensor_on_the_device_is_recorded_and_the_dataset_stays(calls, workers):
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)])
+    sample = {"packed": packed, "slots": Slotted(a=torch.ones(2)), "object": MovesInPlace()}
+    options = {"collate_fn": lambda sample: sample, "num_workers": workers, "device": "meta:1"}
+    (batch,) = ours.DataLoader([sample], None, **options)
+
+    def tensors(of):
+        return of["packed"].data, of["slots"]["a"], of["object"].parts["x"][0]
+
+    assert all(t.is_meta for t in tensors(batch)) and all(t.is_cpu for t in tensors(sample))
+    assert batch["packed"].batch_sizes.tolist() == [2, 2, 1] and type(batch["slots"]) is Slotted
+    recorded = [call[2] for call in calls if call[1] == "record"]
+    assert sorted(map(id, recorded)) == sorted(map(id, tensors(batch)))
+    assert calls[:4] == [
+        ("dataloader-pin", "device", 1),
+        ("dataloader-pin", "stream", torch.device("meta:1")),
+        ("dataloader-pin", "use stream"),
+        ("MainThread", "wait", "copied"),
+    ]
+
+
+def test_only_the_pinning_thread_is_limited_to_one_core(pinned_on):
+    class Counts:
+        def pin_memory(self):
+            return torch.get_num_threads()
+
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(2)
+        assert list(ours.DataLoader([Counts()], None, pin_memory=True)) == [1]
+        with ThreadPoolExecutor() as later:
+            assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == 2
+    finally:
+        torch.set_num_threads(before)
+
+
+WORKERS_MEMORY = torch.zeros(2)
+
+
+def borrow():
+    return WORKERS_MEMORY
+
+
+def test_a_batch_that_a_worker_made_on_a_device_outlives_that_worker(monkeypatch):
+    def synchronize():
+        WORKERS_MEMORY.fill_(-1)  # from now on the worker may end
+
+    WORKERS_MEMORY.fill_(5)
+    monkeypatch.setattr(torch.multiprocessing.reductions, "reduce_tensor", lambda _: (borrow, ()))
+    stream = types.SimpleNamespace(synchronize=synchronize)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: stream)
+    (batch,) = ours.DataLoader([torch.empty(2, device="meta")], None, num_workers=1)
+    assert (batch.tolist(), WORKERS_MEMORY.tolist()) == ([5, 5], [-1, -1])
+
+
+@needs_cuda
+def test_batches_from_a_workers_gpu_outlive_it():
+    dataset = Indexed(4, lambda _, index: torch.full((9,), index, device="cuda"))
+    batches = list(ours.DataLoader(dataset, 2, num_workers=1, multiprocessing_context="spawn"))
+    assert torch.cat(batches)[:, 0].tolist() == [0, 1, 2, 3]
 
 
 @needs_cuda

@@ -20,8 +20,6 @@ from tests.dataloader import test_faults, test_pipes, test_seeding
 from tests.helpers import assert_same, flat, run_python, write_script
 from tests.resuming import check_resuming
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
 Pair = collections.namedtuple("Pair", "a b")
 
 

@@ -123,6 +123,9 @@ class ProcessExecutor:
                 return activity._replace(stack=process.status.stack(process.pid))
         return activity
 
+    def pids(self) -> list[int]:
+        return [process.pid for _, process in sorted(self._workers.items())]
+
     def rest(self) -> None:
         for process in self._workers.values():
             process.rest()

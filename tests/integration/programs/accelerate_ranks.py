@@ -5,6 +5,7 @@ import sys
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import set_seed
 
+from dataloader.pipes import IterableWrapper
 from dataloader.torch import DataLoader, IterableDataset, get_worker_info, use_in_accelerate
 from tests.integration.programs.common import Noisy, report
 
@@ -15,13 +16,17 @@ class Stream(IterableDataset):
         return (samples[index] for index in range(info.id, len(samples), info.num_workers))
 
 
+def make_pipe():
+    return IterableWrapper(range(48)).map(Noisy().__getitem__)
+
+
 def rows(batches):
     return [{name: column.tolist() for name, column in batch.items()} for batch in batches]
 
 
 def prepare(dataset, **config):
     accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**config))
-    shuffle = isinstance(dataset, Noisy)
+    shuffle = not isinstance(dataset, Stream)
     return accelerator, accelerator.prepare(DataLoader(dataset, 4, shuffle, num_workers=2))
 
 
@@ -30,8 +35,9 @@ def main(folder):
     set_seed(0)
     accelerator, loader = prepare(Noisy())
     report(folder, "epochs", [rows(loader), rows(loader)])
-    report(folder, "dispatched", rows(prepare(Stream())[1]))
-    report(folder, "sharded", rows(prepare(Stream(), dispatch_batches=False)[1]))
+    for suffix, kind in ("", Stream), (" pipe", make_pipe):
+        report(folder, f"dispatched{suffix}", rows(prepare(kind())[1]))
+        report(folder, f"sharded{suffix}", rows(prepare(kind(), dispatch_batches=False)[1]))
 
     accelerator, loader = prepare(Noisy(), use_seedable_sampler=True)
     loader.set_epoch(1)
@@ -39,7 +45,11 @@ def main(folder):
     loader.set_epoch(1)
     report(folder, "skipped", [whole[2:], rows(accelerator.skip_first_batches(loader, 2))])
 
-    for name, kind in ("restored", Noisy), ("restored stream", Stream):
+    for name, kind in (
+        ("restored", Noisy),
+        ("restored stream", Stream),
+        ("restored pipe", make_pipe),
+    ):
         accelerator, loader = prepare(kind(), dispatch_batches=False)
         accelerator.register_for_checkpointing(loader)
         rows(loader)

@@ -1,0 +1,48 @@
+"""A pipe in a loader that Accelerate has prepared. Both would split it among the ranks."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dataloader.engine.config import Config
+from dataloader.engine.planner import Planner
+from dataloader.torch.callers import find_caller
+from dataloader.worker.managed import ManagedStream
+
+_MODULE = "accelerate.data_loader"
+
+
+def is_wrapped_pipe(dataset: Any) -> bool:
+    module = sys.modules.get(_MODULE)
+    is_shard = module is not None and type(dataset) is module.IterableDatasetShard
+    return is_shard and isinstance(dataset.dataset, ManagedStream)
+
+
+def unwrap(config: Config) -> Config:
+    """Accelerate's own split would read all of the pipe in every worker, so the pipe does it."""
+    if not is_wrapped_pipe(shard := config.job.dataset):
+        return config
+    ranks = shard.process_index, shard.num_processes
+    return config._replace(job=replace(config.job, dataset=shard.dataset), ranks=ranks)
+
+
+def follow(planner: Planner, config: Config) -> Config:
+    """Make a pass depend on Accelerate's epoch and torch's seed alone.
+
+    To resume, Accelerate makes a new loader and skips its first batches, so those have to repeat.
+    """
+    is_pipe = isinstance(config.job.dataset, ManagedStream)
+    if not is_pipe or (prepared := find_caller("DataLoaderAdapter", _MODULE)) is None:
+        return config
+    if type(prepared) is sys.modules[_MODULE].DataLoaderDispatcher:
+        config = config._replace(ranks=(0, 1))  # the first rank reads for all
+    history = planner.history
+    if history.loaded:
+        rest = next(iter(planner.upcoming(config)), None)
+        prepared.iteration = history.next_epoch if rest is None else rest.epoch
+    elif history.seed is None:
+        planner.history = history._replace(seed=torch.initial_seed())
+    planner.set_epoch(config, getattr(prepared, "iteration", history.next_epoch))
+    return config

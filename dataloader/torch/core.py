@@ -1,0 +1,54 @@
+"""The core of a loader that is one of torch's: the drop-in, or any that `install` has reached."""
+
+from typing import Any
+
+from dataloader.core import LoaderCore
+from dataloader.engine.config import Config
+from dataloader.options import Extras
+from dataloader.torch import accelerate_pipes, installs
+from dataloader.torch.planner import TorchPlanner
+
+CORE = "_loader_core"
+"""The attribute in which a loader holds its core."""
+
+
+class TorchCore(LoaderCore):
+    planner_class = TorchPlanner
+
+    def extras_in_force(self) -> Extras:
+        return installs.fill_in(self.extras)
+
+    def config(self, loader: Any) -> Config:
+        config = super().config(loader)
+        if config.adaptive and (depth := installs.prefetch_factor()):
+            config = config._replace(prefetch_factor=depth, adaptive=False)
+        return accelerate_pipes.unwrap(config) if config.job.stream else config
+
+    def config_for_pass(self, loader: Any) -> Config:
+        return accelerate_pipes.follow(self.planner, super().config_for_pass(loader))
+
+
+class StockCore(TorchCore):
+    """It is no part of its loader: a copy of that gets another, and a pickle none."""
+
+    def __init__(self, loader: object) -> None:
+        super().__init__(Extras())
+        self.owner = id(loader)
+
+    def is_depth_default(self, prefetch_factor: int | None) -> bool:
+        return prefetch_factor in (None, 2)  # torch's constructor has put 2 in place of None
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+
+def existing_core(loader: object) -> TorchCore | None:
+    core = vars(loader).get(CORE)
+    return None if isinstance(core, StockCore) and core.owner != id(loader) else core
+
+
+def keep_iterator(loader: Any, iterator: object = None) -> None:
+    """Assigns to `_iterator`. Under torch, dropping that ends the persistent workers."""
+    vars(loader)["_iterator"] = iterator
+    if iterator is None and (core := existing_core(loader)) and loader.persistent_workers:
+        core.close()
