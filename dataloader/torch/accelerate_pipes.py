@@ -1,5 +1,6 @@
 """A pipe in a loader that Accelerate has prepared. Both would split it among the ranks."""
 
+import inspect
 import sys
 from dataclasses import replace
 from typing import Any
@@ -38,6 +39,7 @@ def follow(planner: Planner, config: Config) -> Config:
         return config
     if type(prepared) is sys.modules[_MODULE].DataLoaderDispatcher:
         config = config._replace(ranks=(0, 1))  # the first rank reads for all
+    _check_skipping(prepared)
     history = planner.history
     if history.loaded:
         rest = next(iter(planner.upcoming(config)), None)
@@ -46,3 +48,15 @@ def follow(planner: Planner, config: Config) -> Config:
         planner.history = history._replace(seed=torch.initial_seed())
     planner.set_epoch(config, getattr(prepared, "iteration", history.next_epoch))
     return config
+
+
+def _check_skipping(prepared: Any) -> None:
+    passes_on_epoch = (
+        "iteration" in inspect.signature(sys.modules[_MODULE].DataLoaderShard).parameters
+    )
+    if prepared.skip_batches and not (passes_on_epoch or getattr(prepared, "iteration", 0)):
+        raise RuntimeError(
+            "this release of Accelerate forgets the epoch in skip_first_batches(), so a pipe could "
+            "skip other items than it has given. Upgrade Accelerate, or resume through "
+            "accelerator.register_for_checkpointing(loader)."
+        )

@@ -99,7 +99,11 @@ def test_a_prepared_pipe_is_shuffled_anew_and_skips_what_it_gave(ours, dispatch,
     loader = prepare(0)
     torch.rand(1)
     loader.set_epoch(1)
-    assert column(rows(skip_first_batches(loader, 5))) == second[20:]
+    if (skipping := skip_first_batches(loader, 5)).iteration != 1:  # as in old releases
+        with pytest.raises(RuntimeError, match="forgets the epoch"):
+            rows(skipping)
+        skipping.set_epoch(1)
+    assert column(rows(skipping)) == second[20:]
     assert (column(rows(prepare(1))) == first) == (seed is not None)
 
 

@@ -14,6 +14,7 @@ from tests.integration.launching import joined
 from tests.integration.loaders import LOADERS, WORKERS, any_loader, any_workers
 from tests.resuming import check_resuming, through_json
 
+IS_OLD = int(datasets.__version__.partition(".")[0]) < 5
 SIZE = 160
 ALL = list(range(SIZE))
 each_way_to_resume = pytest.mark.parametrize(
@@ -46,7 +47,8 @@ def stream(shards=8, size=SIZE):
 
 def shuffled(shards=8, size=SIZE):
     # By default it merges shards, and leaves too few for two workers.
-    return stream(shards, size).shuffle(seed=7, buffer_size=10, max_buffer_input_shards=1)
+    options = {} if IS_OLD else {"max_buffer_input_shards": 1}
+    return stream(shards, size).shuffle(seed=7, buffer_size=10, **options)
 
 
 def ids(batches):
@@ -149,6 +151,15 @@ def test_a_stream_resumes_without_set_epoch(make):
     check_resuming(lambda: dataloader.DataLoader(make(4, 40), 8, **options), **CUTS)
 
 
+def test_a_stream_resumes_exactly_after_steps_that_work_on_batches():
+    def make():
+        rows = stream(4, 40).filter(lambda row: row["id"] % 7).map(dict, batched=True, batch_size=6)
+        return dataloader.DataLoader(rows.batch(3), None, num_workers=2)
+
+    check_resuming(make, **CUTS)
+
+
+@pytest.mark.skipif(IS_OLD, reason="its own state is not used, so the next test applies")
 def test_a_stream_that_is_in_another_epoch_than_its_state_is_refused():
     dataset = stream()
     dataset.set_epoch(1)

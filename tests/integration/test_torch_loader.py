@@ -292,6 +292,8 @@ def test_a_batch_that_is_shared_queued_or_converted_stays_intact(width):
     assert len([batch.sum() for batch in batches]) == 57
     other.join(), queue.close(), results.close()
     assert [np.unique(alias).tolist() for alias in aliases] == [[0], [1], [2]]
+    del aliases
+    torch.multiprocessing.reductions.shared_cache.free_dead_references()  # in 2.6 they hold on
 
 
 HIDDEN = ({"rng": torch.Generator().manual_seed(3)},)

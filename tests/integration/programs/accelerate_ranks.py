@@ -42,8 +42,9 @@ def main(folder):
     accelerator, loader = prepare(Noisy(), use_seedable_sampler=True)
     loader.set_epoch(1)
     whole = rows(loader)
-    loader.set_epoch(1)
-    report(folder, "skipped", [whole[2:], rows(accelerator.skip_first_batches(loader, 2))])
+    skipping = accelerator.skip_first_batches(loader, 2)
+    skipping.set_epoch(1)
+    report(folder, "skipped", [whole[2:], rows(skipping)])
 
     for name, kind in (
         ("restored", Noisy),
