@@ -54,7 +54,7 @@ def _check_skipping(prepared: Any) -> None:
     passes_on_epoch = (
         "iteration" in inspect.signature(sys.modules[_MODULE].DataLoaderShard).parameters
     )
-    if prepared.skip_batches and not (passes_on_epoch or getattr(prepared, "iteration", 0)):
+    if prepared.skip_batches and not (passes_on_epoch or vars(prepared).get("iteration")):
         raise RuntimeError(
             "this release of Accelerate forgets the epoch in skip_first_batches(), so a pipe could "
             "skip other items than it has given. Upgrade Accelerate, or resume through "

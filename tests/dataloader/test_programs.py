@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -60,9 +62,25 @@ def program(tmp_path, method, *lines):
             process.kill()
 
 
+def seconds_queued(pids):
+    found = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            found[pid] = int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+    return found
+
+
 def ends(process, family):
-    eventually(lambda: process.poll() is not None and all(map(is_gone, family)), DEADLINE)
-    return process.returncode, process.stderr.read()
+    """The clock stops while one of them could run, but other programs have all the CPUs."""
+    deadline, before = time.monotonic() + DEADLINE, seconds_queued([process.pid, *family])
+    while True:
+        now, queued = time.monotonic(), seconds_queued(before)
+        deadline += max((queued[pid] - before[pid] for pid in queued), default=0)
+        if process.poll() is not None and all(map(is_gone, family)):
+            return process.returncode, process.stderr.read()
+        assert now < deadline, f"still there after {DEADLINE} s"
+        before = queued
+        time.sleep(0.01)
 
 
 MID_EPOCH = "loader = make(stuck_from=2); batches = iter(loader); next(batches), next(batches)"
