@@ -3,9 +3,13 @@ PYTHON ?= python3
 ARGS ?=
 # The tests start thousands of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
-DROP_IN_TESTS = $(addprefix tests/integration/test_,torch_*.py install.py subclassing.py huggingface.py accelerate.py)
+integration_tests = $(wildcard $(patsubst %,tests/integration/test_%.py,$(1)))
+DROP_IN_TESTS = $(call integration_tests,torch_* install subclassing)
+TORCH_TESTS = $(DROP_IN_TESTS) $(call integration_tests,command differential)
+LIBRARY_TESTS = $(filter-out $(TORCH_TESTS),$(call integration_tests,*))
+OLD_RELEASE_TESTS = $(DROP_IN_TESTS) $(call integration_tests,huggingface accelerate)
 
-.PHONY: demo test lint docs integration differential portable test-3.14 test-torch-2.6 compatibility soak flaky bench bench-wide bench-features bench-ray clean
+.PHONY: demo test lint docs integration integration-torch integration-libraries differential portable test-3.14 test-torch-2.6 compatibility soak flaky bench bench-wide bench-features bench-libraries bench-ray clean
 
 demo: .venvs/examples/ready
 	.venvs/examples/bin/python examples/digits.py
@@ -21,8 +25,14 @@ lint: .venvs/lint/ready
 docs: .venvs/docs/ready
 	.venvs/docs/bin/mkdocs build --strict
 
-integration: .venvs/integration/ready
-	tools/loopback-only .venvs/integration/bin/python -m pytest --timeout 300 tests/integration $(ARGS)
+integration: integration-torch integration-libraries
+
+# Apart, since every fork is slow in a process that has imported all the libraries.
+integration-torch: .venvs/integration/ready
+	tools/loopback-only .venvs/integration/bin/python -m pytest --timeout 300 $(TORCH_TESTS) $(ARGS)
+
+integration-libraries: .venvs/integration/ready
+	tools/loopback-only .venvs/integration/bin/python -m pytest --timeout 300 $(LIBRARY_TESTS) $(ARGS)
 
 differential: .venvs/integration/ready
 	.venvs/integration/bin/python -m tests.integration.differential $(ARGS)
@@ -34,7 +44,7 @@ test-3.14: .venvs/3.14/ready
 	.venvs/3.14/bin/python -m pytest -n 3 -m "not sweep" $(ARGS)
 
 test-torch-2.6: .venvs/torch-2.6/ready
-	tools/loopback-only .venvs/torch-2.6/bin/python -m pytest --timeout 300 $(DROP_IN_TESTS) $(ARGS)
+	tools/loopback-only .venvs/torch-2.6/bin/python -m pytest --timeout 300 $(OLD_RELEASE_TESTS) $(ARGS)
 
 compatibility:
 	tools/check-installs $(PYTHON)
@@ -50,6 +60,9 @@ bench: .venvs/bench/ready
 
 bench-wide bench-features: bench-%: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks.$* $(ARGS)
+
+bench-libraries: .venvs/integration/ready
+	.venvs/integration/bin/python -m benchmarks.libraries $(ARGS)
 
 bench-ray: .venvs/bench/ready
 	tools/loopback-only .venvs/bench/bin/python -m benchmarks.remote $(ARGS)

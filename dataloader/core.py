@@ -1,7 +1,5 @@
 """What connects a loader to the engine: any object with the attributes of torch's loader."""
 
-import functools
-import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -20,10 +18,7 @@ ray_options: list[Callable[[], Any]] = []
 
 
 class LoaderCore:
-    """A loader's extra options and its planner.
-
-    Nothing here holds the loader, which may hold its iterator: dropping it has to end its workers.
-    """
+    """A loader's extra options and its planner."""
 
     planner_class = Planner
 
@@ -70,7 +65,7 @@ class LoaderCore:
         return Config(
             job=job,
             index_sampler=sampler,
-            length=functools.partial(len, weakref.proxy(loader)),
+            length=loader.__len__,
             shuffle=extras.shuffle,
             generator=loader.generator,
             seed=extras.seed,

@@ -10,7 +10,6 @@ from dataloader.collate.leaves import default_collate, default_convert
 from dataloader.core import LoaderCore
 from dataloader.data import samplers
 from dataloader.data.datasets import is_stream, torch_data
-from dataloader.engine.config import count_epoch
 from dataloader.engine.iterator import BatchIterator
 from dataloader.options import Extras
 from dataloader.stats import Stats
@@ -150,7 +149,9 @@ class DataLoader(Generic[T_co]):
 
     def __len__(self) -> int:
         """Batches in an epoch. For a stream it rests on the stream's own `__len__`."""
-        return count_epoch(self.dataset, self._index_sampler, self.batch_size, self.drop_last)
+        if not is_stream(self.dataset):
+            return len(self._index_sampler)
+        return samplers.count_batches(len(self.dataset), self.batch_size or 1, self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         config = self._loader_core.config_for_pass(self)

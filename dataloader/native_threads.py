@@ -34,9 +34,9 @@ def limit(libraries: list[Any]) -> None:
             library.set_num_threads(1)
 
 
-def limit_this_thread() -> None:
+def limit_this_thread(libraries: list[Any]) -> None:
     """OpenMP's count is each thread's own. torch's setter would also change later threads'."""
-    for library in find_libraries():
+    for library in libraries:
         if library.user_api == "openmp":
             library.set_num_threads(1)
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import numbers
+import threading
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from typing import Any
@@ -52,6 +53,8 @@ def resolve_context(context: object) -> BaseContext | None:
         raise TypeError(
             f"multiprocessing_context must be a start method or a context, not {context!r}"
         )
+    if threading.Thread in getattr(getattr(context, "Process", None), "__mro__", ()):
+        raise TypeError("multiprocessing_context makes threads: use threads_per_worker instead")
     return context
 
 

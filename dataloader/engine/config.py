@@ -4,8 +4,6 @@ from collections.abc import Callable
 from multiprocessing.context import BaseContext
 from typing import Any, NamedTuple
 
-from dataloader.data.datasets import is_stream
-from dataloader.data.samplers import count_batches
 from dataloader.executors.protocol import Backend
 from dataloader.worker.messages import Job
 
@@ -16,7 +14,6 @@ class Config(NamedTuple):
     index_sampler: Any
     """What gives each task's indices."""
     length: Callable[[], int]
-    """The loader's own, which a subclass may define. It raises once the loader has gone."""
     shuffle: bool | None
     generator: object
     seed: int | None
@@ -33,10 +30,3 @@ class Config(NamedTuple):
     device: object
     ranks: tuple[int, int] | None = None
     """The rank and the world size, where a framework overrules those of the process."""
-
-
-def count_epoch(dataset: Any, index_sampler: Any, batch_size: int | None, drop_last: bool) -> int:
-    """The number of batches. For a stream it rests on the stream's own `__len__`."""
-    if not is_stream(dataset):
-        return len(index_sampler)
-    return count_batches(len(dataset), batch_size or 1, drop_last)

@@ -17,7 +17,7 @@ from time import perf_counter
 from typing import Any, NoReturn, Self
 
 from dataloader.engine import lifecycle
-from dataloader.engine.config import Config, count_epoch
+from dataloader.engine.config import Config
 from dataloader.engine.dispatcher import Dispatcher
 from dataloader.engine.planner import Planner
 from dataloader.engine.turn import Doing, Turn
@@ -253,8 +253,7 @@ class BatchIterator(Iterator[Any]):
         return self._dispatcher.worker_pids() if self._dispatcher else []
 
     def __len__(self) -> int:
-        job = self._config.job
-        return count_epoch(job.dataset, self._config.index_sampler, job.batch_size, job.drop_last)
+        return self._config.length()
 
     def __reduce__(self) -> Any:
         raise TypeError("an iterator cannot be pickled: save loader.state_dict() instead")

@@ -252,6 +252,12 @@ class Planner:
             self._kept = pool if keeps else self._kept
             return pool
 
+    def retire_workers(self) -> None:
+        """The persistent workers end now, or else with the iterator that is using them."""
+        kept, self._kept = self._kept, None
+        if kept:
+            kept.close()
+
     def close_workers(self) -> None:
         with contextlib.ExitStack() as stack:
             kept, self._kept = self._kept, None

@@ -12,12 +12,13 @@ from dataloader.errors import private_name
 from dataloader.options import Extras
 from dataloader.torch.accelerate_pipes import is_wrapped_pipe
 from dataloader.torch.core import CORE, StockCore, TorchCore
+from dataloader.torch.installs import OPTIONS
 from dataloader.torch.loader import DataLoader
-from dataloader.torch.patching import install, replaced
+from dataloader.torch.patching import install
 from dataloader.worker.managed import ManagedStream
 
 # Not `device`: Accelerate has an option of that name, and places the batches itself.
-_CARRIED = "reseed", "threads_per_worker", "skip_errors", "max_restarts", "backend"
+_CARRIED = [name for name in OPTIONS if name != "device"]
 
 
 def use_in_accelerate(**options: Any) -> contextlib.ExitStack:
@@ -36,8 +37,10 @@ def use_in_accelerate(**options: Any) -> contextlib.ExitStack:
     copied = private_name(data_loader, "_PYTORCH_DATALOADER_KWARGS")  # from the old loader
     undo = install(quiet=True)
     undo.enter_context(mock.patch.dict(copied, {CORE: None}))
-    undo.enter_context(replaced(data_loader, "DataLoader", _BuildsOurs("", (), {"given": options})))
-    undo.enter_context(replaced(adapter, "__init__", _with_our_state(adapter.__init__)))
+    undo.enter_context(
+        mock.patch.object(data_loader, "DataLoader", _BuildsOurs("", (), {"given": options}))
+    )
+    undo.enter_context(mock.patch.object(adapter, "__init__", _with_our_state(adapter.__init__)))
     return undo
 
 

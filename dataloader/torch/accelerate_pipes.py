@@ -40,14 +40,24 @@ def follow(planner: Planner, config: Config) -> Config:
     if type(prepared) is sys.modules[_MODULE].DataLoaderDispatcher:
         config = config._replace(ranks=(0, 1))  # the first rank reads for all
     _check_skipping(prepared)
-    history = planner.history
+    history, epoch = planner.history, vars(prepared).get("iteration", planner.history.next_epoch)
     if history.loaded:
         rest = next(iter(planner.upcoming(config)), None)
-        prepared.iteration = history.next_epoch if rest is None else rest.epoch
+        epoch = history.next_epoch if rest is None else rest.epoch
     elif history.seed is None:
         planner.history = history._replace(seed=torch.initial_seed())
-    planner.set_epoch(config, getattr(prepared, "iteration", history.next_epoch))
+    elif type(epoch) is _Begun and history.latest and not prepared.skip_batches:
+        epoch += 1
+    planner.set_epoch(config, int(epoch))
+    prepared.iteration = _Begun(epoch)
     return config
+
+
+class _Begun(int):
+    """An epoch that has had a pass. Accelerate counts only those that ran to their end."""
+
+    def __ne__(self, other: object) -> bool:
+        return True  # so that the user's `set_epoch` replaces it, also by the same number
 
 
 def _check_skipping(prepared: Any) -> None:

@@ -1,5 +1,7 @@
 """The core of a loader that is one of torch's: the drop-in, or any that `install` has reached."""
 
+import weakref
+from functools import partial
 from typing import Any
 
 from dataloader.core import LoaderCore
@@ -19,13 +21,17 @@ class TorchCore(LoaderCore):
         return installs.fill_in(self.extras)
 
     def config(self, loader: Any) -> Config:
-        config = super().config(loader)
+        # torch's loader may hold its iterator, and dropping it has to end the workers at once.
+        config = super().config(loader)._replace(length=partial(len, weakref.proxy(loader)))
         if config.adaptive and (depth := installs.prefetch_factor()):
             config = config._replace(prefetch_factor=depth, adaptive=False)
         return accelerate_pipes.unwrap(config) if config.job.stream else config
 
     def config_for_pass(self, loader: Any) -> Config:
         return accelerate_pipes.follow(self.planner, super().config_for_pass(loader))
+
+    def drop_iterator(self) -> None:
+        self.close()
 
 
 class StockCore(TorchCore):
@@ -37,6 +43,9 @@ class StockCore(TorchCore):
 
     def is_depth_default(self, prefetch_factor: int | None) -> bool:
         return prefetch_factor in (None, 2)  # torch's constructor has put 2 in place of None
+
+    def drop_iterator(self) -> None:
+        self.planner.retire_workers()  # whoever else holds it may go on
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
@@ -51,4 +60,4 @@ def keep_iterator(loader: Any, iterator: object = None) -> None:
     """Assigns to `_iterator`. Under torch, dropping that ends the persistent workers."""
     vars(loader)["_iterator"] = iterator
     if iterator is None and (core := existing_core(loader)) and loader.persistent_workers:
-        core.close()
+        core.drop_iterator()

@@ -5,7 +5,8 @@ import functools
 import gc
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -15,11 +16,14 @@ from dataloader import native_threads
 from dataloader.collate.leaves import NumpyCollator
 from dataloader.engine.config import Config
 from dataloader.errors import add_note
+from dataloader.inspection.objects import attributes, is_stock
 from dataloader.interrupts import raise_if_interrupt
+from dataloader.torch.tensors import dense_parts
 from dataloader.worker.messages import Result, Status
 from dataloader.worker.threads import Threads
 
 _HOST = "cpu", "meta"
+_CONTAINERS = dict, list, tuple, set, deque
 _CODE = type, types.ModuleType, types.FunctionType, types.FrameType  # these lead everywhere
 
 
@@ -36,8 +40,8 @@ class _Mapper(NumpyCollator):
         return super().convert(sample)
 
 
-def _tensors_in(batch: object) -> list[torch.Tensor]:
-    """Also those inside objects of any class. It changes nothing, and runs none of their code."""
+def _contents(batch: object) -> Iterable[object]:
+    """All that it holds, in objects of any class too. It runs none of their code."""
     seen: dict[int, object] = {}
     level = [batch]
     while fresh := {
@@ -45,7 +49,27 @@ def _tensors_in(batch: object) -> list[torch.Tensor]:
     }:
         seen |= fresh
         level = gc.get_referents(*fresh.values())
-    return [one for one in seen.values() if issubclass(type(one), torch.Tensor)]
+    return seen.values()
+
+
+def _dense_tensors_in(batch: object) -> Iterator[torch.Tensor]:
+    """Only these can be recorded on a stream. A wrapper's own are among its attributes."""
+    for one in _contents(batch):
+        if issubclass(type(one), torch.Tensor) and is_stock(
+            one, torch.Tensor, "__torch_dispatch__"
+        ):
+            yield from dense_parts(one)
+
+
+def _own_copy(part: object) -> object:
+    """It has containers and attributes of its own, and shares its tensors, arrays and the like."""
+
+    def is_shared(one: object) -> bool:
+        if issubclass(type(one), torch.Tensor):
+            return not isinstance(one, torch.nn.Parameter)  # modules move those in place
+        return one is not part and not (issubclass(type(one), _CONTAINERS) or attributes(one))
+
+    return copy.deepcopy(part, {id(one): one for one in filter(is_shared, _contents(part))})
 
 
 class _Moved(NamedTuple):
@@ -66,11 +90,12 @@ class DeviceDelivery:
     ) -> None:
         self._pin_for, self._device, self._in_caller = pin_for, device, in_caller
         self._thread = Threads(1, "dataloader-pin")
-        self._stream = self._thread.submit(self._set_up_thread)
+        libraries = native_threads.find_libraries()  # on that thread it could deadlock an import
+        self._stream = self._thread.submit(self._set_up_thread, libraries)
 
-    def _set_up_thread(self) -> torch.Stream | None:
+    def _set_up_thread(self, libraries: list[Any]) -> torch.Stream | None:
         torch.get_num_threads()  # or torch would set this thread's count at its first operation
-        native_threads.limit_this_thread()
+        native_threads.limit_this_thread(libraries)
         is_accelerated = self._device is not None and self._device.type not in _HOST
         target = self._device if is_accelerated else self._pin_for
         if target is not None and target.index is not None:
@@ -112,7 +137,7 @@ class DeviceDelivery:
         batch = _Mapper("to", self._copy).convert(batch)
         if stream is None:
             return _Moved(batch)
-        on_device = [one for one in _tensors_in(batch) if one.device.type == self._device.type]
+        on_device = [t for t in _dense_tensors_in(batch) if t.device.type == self._device.type]
         return _Moved(batch, stream.record_event(), on_device)
 
     def _copy(self, part: Any) -> Any:
@@ -121,8 +146,7 @@ class DeviceDelivery:
             may_overlap = self._stream.result() is not None and part.is_pinned()
             return part.to(self._device, non_blocking=may_overlap)
         if self._in_caller:  # it may be the dataset's own, and its `to` may work in place
-            shared = (one for one in _tensors_in(part) if not isinstance(one, torch.nn.Parameter))
-            part = copy.deepcopy(part, {id(one): one for one in shared})
+            part = _own_copy(part)
         moved = part.to(self._device)
         return part if moved is None else moved
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from dataloader import options
 from dataloader.data.samplers import check_count
+from dataloader.data.worker_info import get_worker_info
 from dataloader.options import Extras
 
-_OPTIONS = "reseed", "threads_per_worker", "skip_errors", "max_restarts", "device", "backend"
+OPTIONS = "reseed", "threads_per_worker", "skip_errors", "max_restarts", "device", "backend"
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +26,8 @@ class Installation:
                 "repeat themselves. Call torch.manual_seed(), which fixes the order and the "
                 "augmentations."
             )
-        if unknown := sorted(self.extras.keys() - _OPTIONS):
-            known = ", ".join([*_OPTIONS, "prefetch_factor", "quiet"])
+        if unknown := sorted(self.extras.keys() - OPTIONS):
+            known = ", ".join([*OPTIONS, "prefetch_factor", "quiet"])
             raise TypeError(f"install takes {known}, not {', '.join(unknown)}")
         names = self.extras.get("skip_errors")
         later = {"skip_errors": None} if isinstance(names, str) and "." in names else {}
@@ -44,6 +45,8 @@ def fill_in(own: Extras) -> Extras:
     if not active:
         return own
     given = {name: value for one in active for name, value in one.extras.items()}
+    if get_worker_info():  # a loader inside a dataset feeds that, and not the training loop
+        given |= {"device": None, "backend": None}
     return replace(own, **_resolved(given) | own.changed())
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import psutil
 
+from dataloader.engine.config import Config
 from dataloader.engine.iterator import BatchIterator
 from dataloader.resume.position import Position
 from dataloader.torch import report
@@ -17,20 +18,24 @@ from dataloader.torch.private import BaseIterator
 from dataloader.worker.shipping import shipping
 
 
+def iterate(core: TorchCore, loader: Any) -> "TorchIterator":
+    config = core.config_for_pass(loader)
+    return TorchIterator(core, config).open(loader, config)
+
+
 class TorchIterator(BatchIterator, BaseIterator):
-    def __init__(self, core: TorchCore, loader: Any) -> None:
-        super().__init__(core.planner, core.config(loader))
+    def __init__(self, core: TorchCore, config: Config) -> None:
+        super().__init__(core.planner, config)
         self._core, self._num_yielded = core, 0
         self._reported_length: int | None = None
-        self._heading: str | None = None
+        self._line: report.Line | None = None
         self.read_ahead: ReadAhead | None = None
 
-    def open(self, loader: Any) -> Self:
-        config = self._core.config_for_pass(loader)
+    def open(self, loader: Any, config: Config) -> Self:
         if config.backend is None and not (config.job.persistent and self._planner.worker_pids()):
             loader.check_worker_number_rationality()
         self._num_yielded, self._reported_length = 0, loader._IterableDataset_len_called
-        self._heading = report.heading(loader)
+        self._line = report.due_for(loader)
         self.read_ahead = None if isinstance(self._core, StockCore) else ReadAhead.of_caller()
         return self.start(config)
 
@@ -40,9 +45,9 @@ class TorchIterator(BatchIterator, BaseIterator):
         try:
             prepared = BatchIterator._prepare(self)
         finally:
-            if self._heading:  # only now is it known what each generator makes
-                heading, self._heading = self._heading, None
-                report.say_ours(heading, self._core, self._config.job)
+            if self._line:  # only now is it known what each generator makes
+                line, self._line = self._line, None
+                line.say_ours(self._core, self._config.job)
         self._num_yielded += 1
         if self._num_yielded - 1 == self._reported_length:
             warnings.warn(
@@ -56,7 +61,14 @@ class TorchIterator(BatchIterator, BaseIterator):
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """With persistent workers, torch keeps one iterator and calls this for each epoch."""
         self.close()
-        self.open(loader)
+        self.open(loader, self._core.config_for_pass(loader))
+
+    def __len__(self) -> int:
+        return len(self._index_sampler)
+
+    _index_sampler = property(lambda self: self._config.index_sampler)
+    _dataset = property(lambda self: self._config.job.dataset)
+    _num_workers = property(lambda self: self._config.job.num_workers)
 
     def _next_data(self) -> Any:
         return next(self)

@@ -12,8 +12,18 @@ from dataloader.loader import T_co
 from dataloader.options import Extras
 from dataloader.resume import format
 from dataloader.torch.core import TorchCore, keep_iterator
-from dataloader.torch.iterator import TorchIterator
+from dataloader.torch.iterator import TorchIterator, iterate
 from dataloader.torch.private import EndlessSampler
+
+
+class _Option:
+    """One of ours, for a loader that has no attribute of that name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, loader: Any, owner: type) -> Any:
+        return getattr(Extras if loader is None else loader._loader_core.extras, self._name)
 
 
 class DataLoader(loader.DataLoader[T_co], data.DataLoader[T_co]):
@@ -28,6 +38,9 @@ class DataLoader(loader.DataLoader[T_co], data.DataLoader[T_co]):
     _default_collate = staticmethod(data.default_collate)
     _default_convert = staticmethod(data.default_convert)
     _IterableDataset_len_called: int | None = None
+
+    shuffle, seed, reseed, threads_per_worker = _Option(), _Option(), _Option(), _Option()
+    skip_errors, max_restarts, device, backend = _Option(), _Option(), _Option(), _Option()
 
     def __init_subclass__(cls, **options: Any) -> None:
         """This class stands in for torch's, so it has to come after all that build on that."""
@@ -52,16 +65,11 @@ class DataLoader(loader.DataLoader[T_co], data.DataLoader[T_co]):
         if extras.backend is None:
             self.check_worker_number_rationality()
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in Extras.__annotations__:
-            return object.__getattribute__(self, name)
-        return getattr(self._loader_core.extras, name)
-
     def __iter__(self) -> Iterator[Any]:
         return self._get_iterator()
 
     def _get_iterator(self) -> Iterator[Any]:
-        return TorchIterator(self._loader_core, self).open(self)
+        return iterate(self._loader_core, self)
 
     def __len__(self) -> int:
         if is_stream(self.dataset):
@@ -98,6 +106,6 @@ class DataLoader(loader.DataLoader[T_co], data.DataLoader[T_co]):
         core, assigned = self._loader_core, vars(self).get("_iterator")
         if assigned is not None or not core.planner.worker_pids():
             return assigned
-        return (self._live_iterators() or [TorchIterator(core, self)])[-1]
+        return (self._live_iterators() or [TorchIterator(core, core.config(self))])[-1]
 
     _iterator = property(_kept_iterator, keep_iterator, keep_iterator)

@@ -4,15 +4,16 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Iterator
+from multiprocessing.context import BaseContext
 from typing import Any
+from unittest import mock
 
 from torch.utils import data
 
 from dataloader.data.datasets import IterableDataset
 from dataloader.torch import installs, report
 from dataloader.torch.core import CORE, StockCore, existing_core, keep_iterator
-from dataloader.torch.iterator import TorchIterator
+from dataloader.torch.iterator import iterate
 from dataloader.torch.private import BaseIterator, forget_stream_classes
 from dataloader.worker.managed import ManagedStream
 from shm.weak import WeakList
@@ -36,7 +37,8 @@ def install(
             further ahead than torch reads them.
         quiet: Leave out the line that says, for each loader, which engine runs it.
         **options: `reseed`, `threads_per_worker`, `skip_errors`, `max_restarts`, `device` and
-            `backend`, as `dataloader.DataLoader` takes them. A loader's own options go first.
+            `backend`, as `dataloader.DataLoader` takes them. A drop-in keeps those of its own
+            that differ from the defaults.
     """
     installation = installs.Installation(options, prefetch_factor, quiet)
     if not installs.active:
@@ -56,24 +58,13 @@ def _patch() -> None:
     kept = property(lambda loader: vars(loader).get("_iterator"), keep_iterator, keep_iterator)
     _patches.callback(forget_stream_classes)
     for owner, name, value in (
-        (data.DataLoader, "_get_iterator", _get_iterator),
+        (data.DataLoader, "_get_iterator", _on_our_engine(data.DataLoader._get_iterator)),
         (data.DataLoader, "_iterator", kept),
         (data.IterableDataset, "__subclasshook__", classmethod(_takes_our_streams)),
         (BaseIterator, "__init__", _reporting(BaseIterator.__init__)),
     ):
-        _patches.enter_context(replaced(owner, name, value))
+        _patches.enter_context(mock.patch.object(owner, name, value, create=True))
     forget_stream_classes()
-
-
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = dict(vars(owner))
-    setattr(owner, name, value)
-    yield
-    if name in before:
-        setattr(owner, name, before[name])
-    else:
-        delattr(owner, name)
 
 
 def _uninstall(installation: installs.Installation) -> None:
@@ -87,11 +78,19 @@ def _uninstall(installation: installs.Installation) -> None:
         report.forget()
 
 
-def _get_iterator(loader: Any) -> TorchIterator:
-    if (core := existing_core(loader)) is None:
-        core = vars(loader)[CORE] = StockCore(loader)
-        _adopted.add(loader)
-    return TorchIterator(core, loader).open(loader)
+def _on_our_engine(original: Any) -> Any:
+    @functools.wraps(original)
+    def get_iterator(loader: Any) -> Any:
+        context = loader.multiprocessing_context
+        if context is not None and type(context).__module__ != BaseContext.__module__:
+            return original(loader)  # such as MONAI's, whose processes are threads
+        if (core := existing_core(loader)) is None:
+            core = vars(loader)[CORE] = StockCore(loader)
+            _adopted.add(loader)
+        core.planner.retire_workers()  # only `_reset` goes on with persistent ones
+        return iterate(core, loader)
+
+    return get_iterator
 
 
 def _takes_our_streams(cls: type, other: type) -> Any:
@@ -108,8 +107,8 @@ def _reporting(original: Any) -> Any:
                 f"{type(loader).__name__} makes its own iterator, which would not split a pipe "
                 "among workers and ranks. Use dataloader.torch.DataLoader."
             )
-        if heading := report.heading(loader):
-            report.say_theirs(heading, iterator)
+        if line := report.due_for(loader):
+            line.say_theirs()
         original(iterator, loader, *args, **kwargs)
 
     return init

@@ -30,6 +30,10 @@ class TorchPlanner(Planner):
         latest = self._fit(config, self.history).latest
         self._workers_seed = latest.seed if latest else None
 
+    def retire_workers(self) -> None:
+        self._workers_seed = None
+        super().retire_workers()
+
     def close(self) -> None:
         self._workers_seed = None
         super().close()

@@ -84,6 +84,18 @@ def _copy_from_worker(borrow: Callable[..., torch.Tensor], args: tuple[Any, ...]
     return own
 
 
+def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if tensor.is_nested:
+        return (tensor.values(),)
+    if tensor.layout is torch.strided:
+        return (tensor,)
+    if tensor.is_sparse:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
 def _reduce_sparse(tensor: torch.Tensor) -> Reduced:
     """torch's own pickling keeps each sparse tensor that it loads, for `torch.load` to check."""
     options = {"check_invariants": False, "requires_grad": tensor.requires_grad}
@@ -92,12 +104,9 @@ def _reduce_sparse(tensor: torch.Tensor) -> Reduced:
         make = functools.partial(
             torch.sparse_coo_tensor, is_coalesced=tensor.is_coalesced(), **options
         )
-        return make, (tensor._indices(), tensor._values(), tensor.shape)
-    by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
-    major = tensor.crow_indices() if by_rows else tensor.ccol_indices()
-    minor = tensor.col_indices() if by_rows else tensor.row_indices()
-    make = functools.partial(torch.sparse_compressed_tensor, layout=tensor.layout, **options)
-    return make, (major, minor, tensor.values(), tensor.shape)
+    else:
+        make = functools.partial(torch.sparse_compressed_tensor, layout=tensor.layout, **options)
+    return make, (*dense_parts(tensor), tensor.shape)
 
 
 def _reduce_dataset_tensor(tensor: torch.Tensor) -> Reduced:

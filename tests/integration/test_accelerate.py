@@ -1,3 +1,5 @@
+import itertools
+
 import accelerate
 import pytest
 import torch
@@ -105,6 +107,23 @@ def test_a_prepared_pipe_is_shuffled_anew_and_skips_what_it_gave(ours, dispatch,
         skipping.set_epoch(1)
     assert column(rows(skipping)) == second[20:]
     assert (column(rows(prepare(1))) == first) == (seed is not None)
+
+
+def test_a_prepared_pipe_that_is_left_early_moves_on_unless_its_epoch_is_set(ours):
+    def head(loader):
+        return rows(itertools.islice(loader, 2))
+
+    loader = make_accelerator().prepare(DataLoader(make_pipe().shuffle().repeat(), 4))
+    first, second = head(loader), head(loader)
+    assert column(first) != column(second) and column(first, "noise") != column(second, "noise")
+    loader.set_epoch(1)
+    assert column(head(loader)) == column(second)
+
+
+def test_it_undoes_itself_after_an_error():
+    with pytest.raises(KeyError), use_in_accelerate():
+        raise KeyError
+    assert type(make_accelerator().prepare(DataLoader(Noisy())).base_dataloader) is Stock
 
 
 def test_a_prepared_pipe_goes_on_from_its_state(ours):

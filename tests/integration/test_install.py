@@ -80,6 +80,7 @@ def test_each_loader_says_once_what_runs_it_and_what_is_reseeded(installed, capf
             return super().__getitem__(self.shuffled[index])
 
     loaders = stock.DataLoader(Table(), num_workers=2), stock.DataLoader(range(2))
+    iter(loaders[0])
     for loader in [*loaders, StatefulDataLoader(range(2))] * 2:
         list(loader)
     first, second, third = capfd.readouterr().err.splitlines()
@@ -188,6 +189,28 @@ def test_reset_begins_a_new_epoch(installed, module, workers):
     for _ in range(2):
         batches._reset(loader)
         assert len(batches) == 3 and flat(batches) == list(range(6)) and batches._num_yielded == 3
+
+
+def test_a_new_iterator_has_new_persistent_workers_and_the_old_one_goes_on():
+    def run():
+        torch.manual_seed(0)
+        dataset = Indexed(4, lambda self, index: index + self.shift, shift=0)
+        loader = stock.DataLoader(dataset, **PERSISTENT)
+        old, dataset.shift = iter(loader), 10
+        loader._iterator = loader._get_iterator()
+        new = iter(loader)
+        loader._iterator = None
+        return flat(old), flat(new), torch.rand(1).item()
+
+    expected = run()
+    with ours.install():
+        assert run() == expected
+
+
+def test_a_loader_inside_a_worker_stays_on_the_host():
+    dataset = Indexed(1, lambda *_: next(iter(stock.DataLoader(range(2)))).device.type)
+    with ours.install(device="meta"):
+        assert list(stock.DataLoader(dataset, None, num_workers=1)) == ["cpu"]
 
 
 def test_copies_and_pickles_of_a_loader_carry_nothing_of_ours(installed):

@@ -19,6 +19,7 @@ ON_OUR_ENGINE = {
     "transformers": ["DataLoader"] * 4,
     "litdata": ["DataLoader"],
 }
+ON_THEIR_OWN = {"litdata": ["StreamingDataLoader"], "monai": ["ThreadDataLoader"]}
 
 
 def found(word, done):
@@ -41,4 +42,4 @@ def test_our_engine_gives_torchs_batches(library, tmp_path_factory):
     lines = re.findall(r"dataloader: (\w+)\(.*\) runs on shm-dataloader", ours.stderr)
     assert lines == ON_OUR_ENGINE[library]
     others = re.findall(r"dataloader: (\w+)\(.*\) makes its own iterator", ours.stderr)
-    assert others == ["StreamingDataLoader"] * (library == "litdata")
+    assert others == ON_THEIR_OWN.get(library, [])

@@ -38,6 +38,11 @@ def test_multiple_inheritance_works_in_either_order(mine, order):
     check_resuming(lambda: kind(6, 10, batch_size=2, shuffle=True, seed=1), epochs=2)
 
 
+def test_a_later_base_may_answer_for_missing_attributes():
+    forwarding = type("Forwarding", (), {"__getattr__": lambda _, name: name.upper()})
+    assert type("Both", (ours.DataLoader, forwarding), {})(range(2)).classes == "CLASSES"
+
+
 def test_a_base_may_call_torchs_constructor_by_name():
     class ByName(stock.DataLoader):
         def __init__(self):

@@ -135,7 +135,10 @@ class Slotted(collections.abc.MutableMapping):
 
 class MovesInPlace:
     def __init__(self):
-        self.parts = {"x": [torch.ones(2)]}
+        self.parts, self.lock = {"x": [torch.ones(2)]}, threading.Lock()
+
+    def __getstate__(self):
+        return vars(self) | {"lock": None if dataloader.get_worker_info() else self.lock}
 
     def to(self, device):
         self.parts["x"][0] = self.parts["x"][0].to(device)
@@ -160,7 +163,7 @@ def calls(monkeypatch):
         made.append((threading.current_thread().name, *call))
 
     def record(tensor, stream):
-        assert tensor.is_meta and stream is consumer
+        assert tensor.is_meta and tensor.layout is torch.strided and stream is consumer
         note("record", tensor)
 
     made = []
@@ -199,6 +202,12 @@ def test_every_tensor_on_the_device_is_recorded_and_the_dataset_stays(calls, wor
         ("dataloader-pin", "use stream"),
         ("MainThread", "wait", "copied"),
     ]
+
+
+def test_a_sparse_tensor_is_recorded_by_its_parts(calls):
+    (batch,) = ours.DataLoader([torch.eye(3).to_sparse()], None, device="meta:0")
+    recorded = [call[2].dtype for call in calls if call[1] == "record"]
+    assert batch.is_sparse and recorded == [torch.int64, torch.float32]
 
 
 def test_only_the_pinning_thread_is_limited_to_one_core(pinned_on):

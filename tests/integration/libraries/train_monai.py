@@ -1,6 +1,6 @@
 import numpy as np
 from monai import transforms
-from monai.data import CacheDataset, DataLoader, Dataset
+from monai.data import CacheDataset, DataLoader, Dataset, ThreadDataLoader
 from monai.utils import set_determinism
 from recording import in_worker, show, show_global_generator
 
@@ -22,3 +22,7 @@ for dataset in (
             assert len(batch["image"].applied_operations) == len(batch["label"])
             show(batch["image"].as_tensor(), batch["image"].affine, batch["label"])
     show_global_generator()
+
+threaded = ThreadDataLoader(range(8), batch_size=4, num_workers=1, use_thread_workers=True)
+for batch in threaded:
+    show(batch)
