@@ -271,16 +271,22 @@ class _SamplerSource(_IndexSource):
         self._owners = owners if any(map(is_stateful, owners)) else ()
         items = pull_from(iterator)
         self._lists = batched(items, self._size, self._drop_last) if self._size else items
+        is_replay = self._recorder.will_replay
         with self._recorder.step():
             if self._number < self._start.batches:
                 replay(self._skip, self._start.batches, "the sampler")
                 self._check_replay()
-            task = self._next()
+            task = None if is_replay else self._next()
+        task = self._go_on() if is_replay else task
         while task is not None:
             self._positions[self._number] = self._at
             if task.number not in self._start.ahead:
                 yield task
-            task = self._next()
+            task = self._go_on() if self._recorder.left_off else self._next()
+
+    def _go_on(self) -> Task | None:
+        with self._recorder.going_on():
+            return self._next()
 
     def _next(self) -> Task | None:
         indices: Any

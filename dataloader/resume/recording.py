@@ -44,6 +44,12 @@ class GeneratorRecorder:
         self._held, self._watched, self._recording = held, watched, recording
         self._played = 0
         self._loaded: set[str] = set()
+        self.left_off: States = {}
+        """Where a replay has left the watched generators."""
+
+    @property
+    def will_replay(self) -> bool:
+        return self._played < len(self._recording)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -53,6 +59,7 @@ class GeneratorRecorder:
             with Borrowed([rng for name, rng in self._watched.items() if name in states]):
                 self.restore(states)
                 yield
+                self.left_off = {n: rng.export() for n, rng in self._watched.items() if n in states}
             return
         held, before = self.snapshot(), {name: rng.export() for name, rng in self._watched.items()}
         try:
@@ -60,6 +67,20 @@ class GeneratorRecorder:
         finally:
             used = {n: state for n, state in before.items() if self._watched[n].export() != state}
             self._recording.append(held | used)
+
+    @contextlib.contextmanager
+    def going_on(self) -> Iterator[None]:
+        """For a batch after a replay, of a sampler that may draw from a watched generator for each.
+
+        It gets the numbers that follow the replayed ones, until it draws none or they catch up with
+        the program's, which may have been restored to a point that the loader had read ahead to.
+        """
+        rngs = {name: self._watched[name] for name in self.left_off}
+        behind = {n: state for n, state in self.left_off.items() if rngs[n].export() != state}
+        with Borrowed([rngs[name] for name in behind]):
+            self.restore(behind)
+            yield
+            self.left_off = {n: now for n in behind if (now := rngs[n].export()) != behind[n]}
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from dataloader.engine.config import Config
+from dataloader.engine.layout import layout_of
 from dataloader.engine.planner import Planner
+from dataloader.seeding.seeds import derive
 from dataloader.torch.callers import find_caller
 from dataloader.worker.managed import ManagedStream
 
@@ -45,7 +47,9 @@ def follow(planner: Planner, config: Config) -> Config:
         rest = next(iter(planner.upcoming(config)), None)
         epoch = history.next_epoch if rest is None else rest.epoch
     elif history.seed is None:
-        planner.history = history._replace(seed=torch.initial_seed())
+        planner.history = history._replace(
+            seed=derive(torch.initial_seed(), layout_of(config).pipe)
+        )
     elif type(epoch) is _Begun and history.latest and not prepared.skip_batches:
         epoch += 1
     planner.set_epoch(config, int(epoch))

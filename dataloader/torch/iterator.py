@@ -69,9 +69,7 @@ class TorchIterator(BatchIterator, BaseIterator):
     _index_sampler = property(lambda self: self._config.index_sampler)
     _dataset = property(lambda self: self._config.job.dataset)
     _num_workers = property(lambda self: self._config.job.num_workers)
-
-    def _next_data(self) -> Any:
-        return next(self)
+    _next_data = property(lambda self: self.__next__)  # a replacement would never be called
 
     @property
     def _workers(self) -> list["WorkerHandle"]:

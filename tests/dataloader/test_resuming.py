@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 import logging
 import random
@@ -198,6 +199,32 @@ def test_a_state_after_the_last_batch_fits_any_batch_size():
         loader = dl.DataLoader(range(6), 4, sampler=sampler)
         loader.load_state_dict(state)
         assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5]]
+
+
+class DrawsForEachBatch:
+    def __iter__(self):
+        return (np.random.randint(1000, size=2).tolist() for _ in range(9))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("cut", "restores"), [(0, True), (1, True), (1, False), (8, True), (8, False)]
+)
+def test_a_sampler_that_goes_on_drawing_from_a_global_generator_resumes(workers, cut, restores):
+    def make():
+        np.random.seed(0)
+        return dl.DataLoader(range(1000), batch_sampler=DrawsForEachBatch(), num_workers=workers)
+
+    batches = iter(first := make())
+    list(itertools.islice(batches, cut))
+    state, numpys = first.state_dict(), np.random.get_state()
+    rest, later = flat(batches), flat(first)
+    second = make()
+    if restores:
+        np.random.set_state(numpys)
+    second.load_state_dict(state)
+    assert flat(second) == rest
+    assert flat(second) == later or not restores
 
 
 def test_a_sampler_that_draws_from_a_global_generator_is_replayed(caplog):

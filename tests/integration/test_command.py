@@ -72,11 +72,11 @@ def test_the_profiler_sees_such_a_script(tmp_path, profiler_first):
     assert len(json.loads(saved.read_text())["loaders"]) == 1
 
 
-def test_a_module_of_our_name_beside_the_script_is_named_and_left_alone(tmp_path):
-    write_script(tmp_path, "import torch; mine = True", "dataloader.py")
-    script = write_script(tmp_path, "import dataloader; print(dataloader.mine)")
-    done = run_python(*COMMAND, script)
-    assert done.stdout == "True\n" and f"{tmp_path}/dataloader.py here: rename" in done.stderr
+@pytest.mark.parametrize("name", ["dataloader", "shm"])
+def test_a_module_of_our_name_beside_the_script_is_named_and_left_alone(tmp_path, name):
+    write_script(tmp_path, "import torch; mine = True", f"{name}.py")
+    done = run_python(*COMMAND, write_script(tmp_path, f"import {name}; print({name}.mine)"))
+    assert done.stdout == "True\n" and f"{tmp_path}/{name}.py here: rename" in done.stderr
 
 
 @pytest.mark.parametrize(

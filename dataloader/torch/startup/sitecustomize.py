@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _FOLDER = os.path.dirname(__file__)
-_PACKAGE = os.path.dirname(os.path.dirname(_FOLDER))
+_ROOT = os.path.normpath(os.path.join(_FOLDER, "..", "..", ".."))
 
 
 class _AfterTorch:
@@ -34,12 +34,14 @@ class _AfterTorch:
 
 
 def _install() -> None:
-    spec = importlib.util.find_spec("dataloader")
-    if spec is not None and os.path.dirname(spec.origin or "") == _PACKAGE:
-        importlib.import_module("dataloader.torch")
-    else:
-        cause = f"is {spec.origin or 'a folder'} here: rename that" if spec else "is not installed"
-        print(f"dataloader: torch's own engine runs, since `dataloader` {cause}.", file=sys.stderr)
+    for name in ("dataloader", "shm"):
+        spec = importlib.util.find_spec(name)
+        ours = os.path.realpath(os.path.join(_ROOT, name, "__init__.py"))
+        if spec is None or os.path.realpath(spec.origin or "") != ours:
+            cause = f"is {spec.origin or 'a folder'} here: rename that" if spec else "is missing"
+            print(f"dataloader: torch's own engine runs, since `{name}` {cause}.", file=sys.stderr)
+            return
+    importlib.import_module("dataloader.torch")
 
 
 def _run_the_hidden_sitecustomize() -> None:
