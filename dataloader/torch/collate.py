@@ -12,6 +12,7 @@ from dataloader.collate.leaves import split_array, stack_arrays
 from dataloader.collate.promotion import common_dtype, same_dtype
 from dataloader.collate.walker import Collator, Column, Rule, Wrap, check_shapes
 from dataloader.torch.private import collate as stock
+from dataloader.torch.tensors import rebuild
 from dataloader.torch.tensors import split_tensor as split_tensor
 from shm import Tensor, arena
 
@@ -92,6 +93,14 @@ def _is_stock(rule: Any) -> bool:
 def install_short_cuts() -> None:
     """In a worker: speed up torch's `default_collate` too, for users' functions that call it."""
     _RULES.update({kind: fast for kind, rule in _RULES.items() if (fast := _short_cut(rule))})
+    torch.UntypedStorage._new_shared = staticmethod(_storage_for_batch)
+
+
+def _storage_for_batch(size: int, *, device: Any = "cpu") -> torch.UntypedStorage:
+    """MONAI and torch_geometric collate into this, as torch does, to save a copy when sending."""
+    if size < arena.LARGE or torch.device(device).type != "cpu":
+        return torch.UntypedStorage(size, device=device)
+    return rebuild(arena.empty((size,), np.dtype(np.uint8))).untyped_storage()
 
 
 def _entry(kind: type) -> Any:

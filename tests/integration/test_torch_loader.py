@@ -201,6 +201,16 @@ def test_stock_datasets_and_default_collate_take_the_fast_path(monkeypatch):
     assert_same(list(ours.DataLoader(dataset, 2)), expected)
 
 
+def test_a_library_that_collates_as_torch_does_writes_straight_into_the_batch():
+    def collate(samples):
+        batch = torch.utils.data._utils.collate.collate_tensor_fn(samples)
+        return batch, batch.is_shared()
+
+    data = torch.arange(40.0)[:, None].expand(40, 10_000)
+    batches, shared = zip(*ours.DataLoader(data, 2, num_workers=1, collate_fn=collate), strict=True)
+    assert torch.equal(torch.cat(batches), data) and not any(shared)
+
+
 def test_the_weighted_sampler_goes_beyond_2_to_the_24():
     weights = torch.zeros(2**24 + 2)
     weights[-1] = 1
