@@ -43,8 +43,8 @@ def test_any_worker_count_and_start_method_gives_a_report(tmp_path, start_method
 
 
 def test_trivial_work_gets_no_more_workers_or_threads():
-    counters = Counters()
-    record = LoaderRecord(DataLoader(range(9), 3), counters)
+    counters, loader = Counters(), DataLoader(range(9), 3)
+    record = LoaderRecord(loader._loader_core.config(loader), counters)
     vars(counters).update(epochs=1, batches=3, elapsed=0.002, waited=0.002, fetch=0.001)
     record.busy = record.blocked = 0.001
     assert analyse([record], Times())["loaders"][0]["suggestion"].startswith("nothing")
