@@ -1,6 +1,5 @@
 import gc
 import multiprocessing
-import os
 import signal
 from multiprocessing import forkserver, resource_sharer
 
@@ -8,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from shm import system
-from tests.helpers import SEMAPHORES, START_METHODS, Resources, eventually
+from tests.helpers import START_METHODS, Resources, eventually
 
 pytest_plugins = ["tests.flaky_plugin"]
 
@@ -26,6 +25,22 @@ def pytest_addoption(parser):
     parser.addoption("--start-method", choices=START_METHODS, help="in place of Python's default")
 
 
+def pytest_sessionstart(session):
+    session.names_before = Resources.now().names
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session):
+    def left_behind():
+        return Resources.now().names - session.names_before
+
+    if session.config.getoption("numprocesses") and not eventually(
+        lambda: not left_behind(), fail=False
+    ):
+        print(f"\nFAILED: shared-memory names were left behind: {left_behind()}")
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 def pytest_runtest_setup(item):
     if system.IS_PORTABLE and item.get_closest_marker("linux"):
         pytest.skip("the portable calls cannot do this")
@@ -36,7 +51,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def multiprocessing_helpers():
     """These stay for the life of a program, so they start before anything is counted."""
-    multiprocessing.current_process()._config["semprefix"] = f"/{SEMAPHORES}{os.getpid()}"
     multiprocessing.set_forkserver_preload(["dataloader", "pytest", "hypothesis"])
     forkserver.ensure_running()
     multiprocessing.Value("i")  # opens the heap of shared values

@@ -1,6 +1,5 @@
 import dataclasses
 import os
-import re
 import subprocess
 import sys
 import textwrap
@@ -15,7 +14,6 @@ import psutil
 import shm
 
 ROOT = Path(__file__).parent.parent
-SEMAPHORES = "pytest"
 START_METHODS = ["fork", "spawn", "forkserver"]
 
 
@@ -32,11 +30,9 @@ class Resources(NamedTuple):
         }
         listing = f"/proc/{os.getpid()}/fd"
         descriptors = {link for link in links if not link[1].startswith(f"{listing}/{link[0]}")}
-        # Tests that run in parallel have semaphores of their own, and one loads LLVM's OpenMP.
-        others = re.compile(rf"sem\.{SEMAPHORES}(?!{os.getpid()}-)|__KMP_REGISTERED_LIB")
-        return cls(
-            children, descriptors, {n for n in os.listdir("/dev/shm") if not others.match(n)}
-        )
+        # Tests that run in parallel see each other's names, so those are checked after the last.
+        names = set() if "PYTEST_XDIST_WORKER" in os.environ else set(os.listdir("/dev/shm"))
+        return cls(children, descriptors, names)
 
     def beyond(self, before):
         pairs = zip(self._fields, self, before, strict=True)
