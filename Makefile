@@ -81,8 +81,10 @@ clean:
 	.venvs/3.14/bin/python -m pip install --quiet --editable ".[test]"
 	touch $@
 
+# With GNU's OpenMP: under LLVM's, torch's own workers leave names in /dev/shm, which fails our tests.
 .venvs/torch-2.6/ready: pyproject.toml
-	micromamba create --quiet --yes --prefix "$(CURDIR)/.venvs/torch-2.6" --channel conda-forge python=3.11 pip pytorch-cpu=2.6
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venvs/torch-2.6" --channel conda-forge python=3.11 pip pytorch-cpu=2.6 \
+		"_openmp_mutex=*=*gnu"
 	.venvs/torch-2.6/bin/python -m pip install --quiet --editable ".[test]" accelerate==1.12.0 datasets==3.2.0 torchdata
 	touch $@
 
