@@ -8,6 +8,8 @@ from dataloader import options
 from dataloader.data.datasets import is_stream
 from dataloader.engine.config import Config
 from dataloader.engine.counters import profilers
+from dataloader.engine.evening import Meeting
+from dataloader.engine.layout import count_stream_batches
 from dataloader.engine.planner import Planner
 from dataloader.executors.protocol import Backend
 from dataloader.options import Chosen, Extras
@@ -27,6 +29,7 @@ class LoaderCore:
         self._backend: Backend | None = None
         self._backend_option: object = None
         self._backend_for(extras.backend)
+        self._meeting = Meeting() if extras.even_ranks else None
 
     def _backend_for(self, option: Any) -> Backend | None:
         if option != self._backend_option:
@@ -46,6 +49,8 @@ class LoaderCore:
         stream, sampler, size = is_stream(loader.dataset), loader._index_sampler, loader.batch_size
         if stream:  # torch takes a stream's batch size from there
             size = getattr(sampler, "batch_size", size)
+        if stream and extras.even_ranks:
+            self._meeting = self._meeting or Meeting()
         job = Job(
             dataset=loader.dataset,
             collate_fn=loader.collate_fn,
@@ -79,7 +84,12 @@ class LoaderCore:
             pin_memory=loader.pin_memory,
             pin_memory_device=loader.pin_memory_device,
             device=extras.device,
+            even_ranks=self._meeting if stream and extras.even_ranks else None,
         )
+
+    def count_batches(self, loader: Any) -> int:
+        """Of a stream."""
+        return count_stream_batches(self.config(loader), len(loader.dataset))
 
     def config_for_pass(self, loader: Any) -> Config:
         self._count_cpus_again(loader)

@@ -79,6 +79,14 @@ class DisagreementError(RuntimeError):
     """The workers were seen to do something that loses or repeats samples."""
 
 
+def shortfall_error() -> DisagreementError:
+    return DisagreementError(
+        "take cannot give its count: the source splits itself, and one worker's part of it is "
+        "smaller than that worker's part of the count. Take fewer items, use fewer workers, or "
+        "cut the stream before it splits itself, as Hugging Face's own take() does."
+    )
+
+
 def not_split_error() -> DisagreementError:
     return DisagreementError(
         "a source of the pipe names get_worker_info, so it was taken to split itself, but it gives "

@@ -48,6 +48,7 @@ class DataLoader(Generic[T_co]):
         max_restarts: How often a worker may be replaced for dying on one batch.
         device: A torch device on which torch tensors are delivered.
         backend: "ray" or a `dataloader.ray.RayOptions`, to run the workers on a Ray cluster.
+        even_ranks: End a stream on one step on all ranks. Those that run short repeat batches.
     """
 
     __initialized = False  # under torch's name, which some of its subclasses switch off
@@ -85,12 +86,21 @@ class DataLoader(Generic[T_co]):
         max_restarts: int = 3,
         device: object = None,
         backend: Any = None,
+        even_ranks: bool = False,
     ) -> None:
         num_workers = options.resolve_workers(num_workers)
         if pin_memory:
             options.check_device("cpu")
         extras = Extras(
-            shuffle, seed, reseed, threads_per_worker, skip_errors, max_restarts, device, backend
+            shuffle,
+            seed,
+            reseed,
+            threads_per_worker,
+            skip_errors,
+            max_restarts,
+            device,
+            backend,
+            even_ranks,
         )
         options.check_extras(extras)
         torch = torch_data.get()
@@ -151,7 +161,7 @@ class DataLoader(Generic[T_co]):
         """Batches in an epoch. For a stream it rests on the stream's own `__len__`."""
         if not is_stream(self.dataset):
             return len(self._index_sampler)
-        return samplers.count_batches(len(self.dataset), self.batch_size or 1, self.drop_last)
+        return self._loader_core.count_batches(self)
 
     def __iter__(self) -> Iterator[Any]:
         config = self._loader_core.config_for_pass(self)
@@ -169,8 +179,11 @@ class DataLoader(Generic[T_co]):
         """The position after the latest batch that was delivered, as small, plain data."""
         return self._loader_core.planner.save(self._loader_core.config(self))
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Make the next pass go on from `state`. If that does not fit, raise and change nothing."""
+    def load_state_dict(self, state: dict[str, Any] | list[dict[str, Any]]) -> None:
+        """Make the next pass go on from `state`. If that does not fit, raise and change nothing.
+
+        It also takes the list of all ranks' states, which lets a pipe change its number of ranks.
+        """
         self._loader_core.load(self, state)
 
     def stats(self) -> Stats:

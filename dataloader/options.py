@@ -27,6 +27,7 @@ class Extras:
     max_restarts: int = 3
     device: object = None
     backend: Any = None
+    even_ranks: bool = False
 
     def changed(self) -> dict[str, Any]:
         """Those that differ from their defaults."""
@@ -97,6 +98,11 @@ def check(options: dict[str, Any], *, shuffles_itself: bool) -> None:
         exclude(stream, "sampler", "batch_sampler", "threads_per_worker")
         if not shuffles_itself:
             exclude(stream, "shuffle")
+    elif options["even_ranks"]:
+        raise ValueError(
+            "even_ranks=True is for streams. For an indexed dataset, DistributedSampler gives all "
+            "ranks the same number of batches."
+        )
     if options["batch_size"] is None:
         exclude("batch_size=None", "drop_last")
     if options["num_workers"] == 0 and not isinstance(options["num_workers"], Chosen):

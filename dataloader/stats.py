@@ -29,6 +29,8 @@ class Stats:
     """Shared memory in batches that are alive in this process."""
     restarts: int
     skipped: int
+    padded: int
+    """Batches that `even_ranks` has repeated. They count among `batches` too."""
 
     def as_dict(self) -> dict[str, float]:
         """The fields by name, for a logger."""
@@ -45,4 +47,5 @@ class Stats:
             f"transfer {self.transfer:.2f} s\n"
             f"shared memory {self.shared_bytes / 1e6:.1f} MB, restarts {self.restarts}, "
             f"skipped samples {self.skipped}"
+            + (f", padded batches {self.padded}" if self.padded else "")
         )

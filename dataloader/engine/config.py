@@ -4,6 +4,7 @@ from collections.abc import Callable
 from multiprocessing.context import BaseContext
 from typing import Any, NamedTuple
 
+from dataloader.engine.evening import Meeting
 from dataloader.executors.protocol import Backend
 from dataloader.worker.messages import Job
 
@@ -28,5 +29,6 @@ class Config(NamedTuple):
     pin_memory: bool
     pin_memory_device: str
     device: object
+    even_ranks: Meeting | None
     ranks: tuple[int, int] | None = None
     """The rank and the world size, where a framework overrules those of the process."""

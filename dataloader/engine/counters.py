@@ -13,7 +13,7 @@ from shm.weak import WeakList
 
 class Counters:
     def __init__(self) -> None:
-        self.epochs = self.batches = self.samples = self.restarts = self.skipped = 0
+        self.epochs = self.batches = self.samples = self.restarts = self.skipped = self.padded = 0
         self.elapsed = self.waited = self.starting = 0.0
         self.fetch = self.collate = self.transfer = 0.0
         self.ledgers: WeakList[Ledger] = WeakList()

@@ -19,6 +19,8 @@ from typing import Any, NoReturn, Self
 from dataloader.engine import lifecycle
 from dataloader.engine.config import Config
 from dataloader.engine.dispatcher import Dispatcher
+from dataloader.engine.evening import EvenPass
+from dataloader.engine.layout import ranks_of
 from dataloader.engine.planner import Planner
 from dataloader.engine.turn import Doing, Turn
 from dataloader.errors import CheckpointError, DisagreementError, WorkerError
@@ -55,7 +57,9 @@ class BatchIterator(Iterator[Any]):
         self._close_dispatcher: Callable[[], object] = tuple
         self._failed: Position | None = None  # after the batch that has just raised
         self._skipped: list[str] | None = []  # until a batch has been delivered
+        self._dropped = 0
         self._upcoming: list[Progress | None] = []
+        self._even: EvenPass | None = None
 
     def start(self, config: Config) -> Self:
         """Begin a pass. After `close`, it may begin another."""
@@ -119,6 +123,12 @@ class BatchIterator(Iterator[Any]):
                 self._end(IteratorPhase.CLOSED, healthy=False)
                 break
             position = progress.position
+            if result is None and self._even:
+                dispatcher.release(healthy=True)
+                self._turn.doing = Doing.WAITING
+                if padding := self._even.pad(position.batches + 1):
+                    self._counters.padded += 1
+                    return padding, position._replace(batches=position.batches + 1)
             if result is None or self._is_past_its_end(result):
                 progress.position = position._replace(standing=Standing.FINISHED)
                 self._let_go(healthy=result is None)
@@ -130,6 +140,10 @@ class BatchIterator(Iterator[Any]):
             if dispatcher.scheduler.done and result.status != Status.FATAL:
                 position = position._replace(standing=Standing.FINISHED)
                 dispatcher.release(healthy=True)  # some callers never ask beyond the last batch
+            if self._even:  # the epoch ends only when it does on all ranks
+                position = position._replace(standing=Standing.OPEN)
+                if result.status == _BATCH and not is_replayed:
+                    self._even.count(result, position.batches)
             if self._planner.history.latest is not progress:
                 self._planner.make_latest(progress)
             if result.status >= _ERROR or (result.status == _BATCH and not is_replayed):
@@ -149,6 +163,10 @@ class BatchIterator(Iterator[Any]):
             self._skipped = None if progress.position.batches else self._skipped
         plan = self._planner.begin(self._config, progress)
         self._progress = plan.progress
+        config = self._config
+        if config.even_ranks and not interrupted and (ranks := ranks_of(config))[1] > 1:
+            batches = plan.progress.position.batches
+            self._even = EvenPass(config.even_ranks, ranks, batches, config.timeout, config.device)
         dispatcher = Dispatcher(self._planner, self._config, plan, self._turn)
         release = functools.partial(_release, weakref.ref(dispatcher))
         self._dispatcher, self._close_dispatcher = dispatcher, call_when_dropped(self, release)
@@ -186,6 +204,11 @@ class BatchIterator(Iterator[Any]):
                 f"all {len(skipped)} samples of the epoch failed and were skipped. "
                 f"The first was {skipped[0]}"
             )
+        if skipped is not None and self._dropped:
+            raise RuntimeError(
+                f"drop_last has left out all {self._dropped} items of the epoch, since no worker "
+                "had enough for a batch. Use fewer workers or smaller batches."
+            )
         raise StopIteration
 
     def _fail(self, result: Result, position: Position) -> NoReturn:
@@ -203,6 +226,7 @@ class BatchIterator(Iterator[Any]):
         for sample in notes.skipped:
             logger.warning("skipped %s", sample)
         self._counters.skipped += len(notes.skipped)
+        self._dropped += notes.dropped
         if self._skipped is not None:
             self._skipped += notes.skipped
         for advice in set(notes.advice) - self._planner.said:
@@ -225,6 +249,7 @@ class BatchIterator(Iterator[Any]):
     def _end(self, phase: IteratorPhase, *, healthy: bool) -> None:
         if self._phase in (_READY, _BUSY):
             self._phase = phase
+        self._even = None
         self._let_go(healthy=healthy)
 
     def spare_workers(self) -> None:

@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from dataloader.data.datasets import call_set_epoch, torch_data
-from dataloader.engine import lifecycle, tasks
+from dataloader.engine import lifecycle, regrouping, tasks
 from dataloader.engine.config import Config
 from dataloader.engine.counters import Counters
-from dataloader.engine.layout import first_states, layout_of, length_of
+from dataloader.engine.layout import first_states, layout_of, layout_of_version_1, length_of
 from dataloader.engine.pool import WorkerPool
 from dataloader.engine.turn import Turn
 from dataloader.engine.vetting import Findings
 from dataloader.executors.processes.executor import ProcessExecutor
-from dataloader.resume import checksums_v1, fitting, format
+from dataloader.resume import fitting, format
 from dataloader.resume.own_state import own_state
 from dataloader.resume.position import (
     History,
@@ -96,7 +97,8 @@ class Planner:
                 self._length = latest, length_of(config.length)
             latest = Progress(**vars(latest))
             position, latest.pending = latest.position, None if latest.recording else latest.pending
-            if position.standing == Standing.OPEN and position.batches == self._length[1]:
+            is_at_length = position.batches == self._length[1] and not latest.refitted
+            if position.standing == Standing.OPEN and is_at_length:
                 latest.position = position._replace(standing=Standing.AT_LENGTH)
         layout = history.layout or layout_of(config)
         if layout.world_size > 1:  # the user may restore these along with the state
@@ -108,9 +110,16 @@ class Planner:
         return format.save(self.snapshot(config))
 
     def load(self, config: Config, state: object) -> None:
-        layout_v1 = functools.partial(layout_of, config, checksums_v1.describe_sequence)
         job, layout = config.job, layout_of(config)
-        history = format.load(state, layout, layout_v1)
+        layout_v1 = functools.cache(functools.partial(layout_of_version_1, config))
+
+        def read(saved: object) -> History:
+            return _with_released_seeds(config, format.load(saved, layout, layout_v1))
+
+        if isinstance(state, list | tuple):
+            history = regrouping.from_all_ranks(list(map(read, state)), config, layout)
+        else:
+            history = regrouping.from_one_rank(read(state), config, layout)
         source = job.dataset if job.stream else tasks.unbatch(config)[0]
         lives_on = not job.stream or job.persistent or not job.num_workers
         if lives_on and not hasattr(source, "set_epoch"):
@@ -120,7 +129,9 @@ class Planner:
         if latest and not config.job.stream and latest.position.standing == Standing.FINISHED:
             tasks.wind_through(config, self.epoch_generator(config), latest)
         self.close_workers()
-        self.history = history
+        # Fitting waits for `iter()`, unless the states that are saved next would not form a list.
+        is_new_world = history.layout and history.layout.world_size != layout.world_size
+        self.history = fitted if layout.pipe and is_new_world else history
         self.catalog.load(fitted.origins or {}, config.job.reach(shallow=True))
         if history.chosen is not None:
             self._announce_epoch(config, history.chosen)
@@ -134,7 +145,8 @@ class Planner:
             then = {theirs.get(name), (history.last_states or {}).get(name)} - {None}
             return not then or bool(then & {ours().get(name), self._first_states.get(name)})
 
-        fitted = fitting.fit(history, layout_of(config), is_common)
+        layout = layout_of(config)
+        fitted = fitting.fit(regrouping.from_one_rank(history, config, layout), layout, is_common)
         return fitted if fitted.seed == history.seed else fitted._replace(seed=config.seed)
 
     def upcoming(self, config: Config) -> list[Progress | None]:
@@ -146,7 +158,7 @@ class Planner:
         assert fitted.latest is not None and fitted.layout is not None
         rest = [] if fitted.latest.position.standing == Standing.FINISHED else [fitted.latest]
         # One rank's share may be used up before the epoch is.
-        is_all = history.upcoming == Upcoming.ONLY_REST or (rest and fitted.layout.distributed)
+        is_all = fitted.upcoming == Upcoming.ONLY_REST or (rest and fitted.layout.distributed)
         return [*rest] if is_all else [*rest, None]
 
     def begin(self, config: Config, progress: Progress | None) -> Plan:
@@ -210,27 +222,26 @@ class Planner:
             return tasks.open_source(config, seed, self.epoch_generator(config), progress)
         if not isinstance(pipe := config.job.dataset, ManagedStream):
             return tasks.StreamSource(position.turn, predictable=False)
-        if (rest := pipe.announce_pass()) and not position.batches:
+        if (rest := pipe.announce_pass()) and not (position.batches or progress.refitted):
             progress.rest = rest
         return tasks.StreamSource(position.turn, predictable=pipe.survives_a_crash())
 
     def epoch(self, config: Config, progress: Progress, seed: int, count: int) -> Epoch:
         """`count` tells this epoch from the others that have the same `seed`."""
-        layout, chosen = self.history.layout, self.history.chosen
+        layout, torch = self.history.layout, torch_data.get()
         assert layout is not None
-        is_alone = layout.world_size == 1
-        own = derive(seed, progress.skipped), epoch_step(count)  # a new world counts from 0 again
-        is_known = is_alone or config.seed is not None or progress.released
-        torch = torch_data.get()
+        shared_seed, pipe_seed = _pipe_seeds(config, self.history, progress, seed, count)
+        if layout.pipe:  # other layouts could not work them out
+            progress.shared_seed, progress.pipe_seed = shared_seed, pipe_seed
         return Epoch(
             number=progress.epoch,
-            chosen=chosen,
-            seed=own[0],
-            step=own[1],
+            chosen=self.history.chosen,
+            seed=derive(seed, progress.skipped),  # a new world counts its batches from 0 again
+            step=epoch_step(count),
             base_seed=derive(seed, count, layout.rank),
-            # Only what the user has said is sure to be the same on all ranks.
-            shared_seed=derive(seed, count) if is_alone else derive(config.seed or 0, chosen or 0),
-            pipe_seed=own if is_known else (0, epoch_step(progress.epoch)),
+            shared_seed=shared_seed,
+            pipe_seed=pipe_seed,
+            lineages={key: origins for origins, keys in progress.lineages for key in keys},
             rank=layout.rank,
             world_size=layout.world_size,
             shuffle=config.shuffle,
@@ -270,3 +281,32 @@ class Planner:
 
     def close(self) -> None:
         self.close_workers()
+
+
+def _pipe_seeds(
+    config: Config, history: History, progress: Progress, seed: int, count: int
+) -> tuple[int, tuple[int, int]]:
+    """Those that the epoch began with, for the steps before and after the split."""
+    is_alone = history.layout is not None and history.layout.world_size == 1
+    # Only what the user has said is sure to be the same on all ranks.
+    shared = derive(seed, count) if is_alone else derive(config.seed or 0, history.chosen or 0)
+    is_known = is_alone or config.seed is not None or progress.released
+    own = (
+        (derive(seed, progress.skipped), count) if is_known else (progress.skipped, progress.epoch)
+    )
+    return (
+        shared if progress.shared_seed is None else progress.shared_seed,
+        progress.pipe_seed or own,
+    )
+
+
+def _with_released_seeds(config: Config, history: History) -> History:
+    """Version 1 did not record a pipe's seeds."""
+    progress, is_pipe = history.latest, history.layout and history.layout.pipe
+    if not (is_pipe and progress and progress.released) or progress.refitted:
+        return history
+    is_drawn = history.seed is None  # for each epoch, as under torch
+    seed = (progress.seed if is_drawn else history.seed) or 0
+    count = 0 if is_drawn and not config.job.persistent else progress.epoch
+    shared_seed, pipe_seed = _pipe_seeds(config, history, progress, seed, count)
+    return history._replace(latest=replace(progress, shared_seed=shared_seed, pipe_seed=pipe_seed))

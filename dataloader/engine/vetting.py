@@ -12,7 +12,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dataloader.engine.pool import WorkerPool
-from dataloader.errors import CheckpointError, DisagreementError, WorkerError, not_split_error
+from dataloader.errors import (
+    CheckpointError,
+    DisagreementError,
+    WorkerError,
+    not_split_error,
+    shortfall_error,
+)
 from dataloader.inspection.trail import Mark
 from dataloader.resume.position import Progress
 from dataloader.seeding import opening
@@ -272,6 +278,9 @@ class Vetting:
         self._compare_pipes(notes)
 
     def _compare_pipes(self, notes: Notes) -> None:
+        for place, is_met in notes.quotas.items():
+            if self._progress.quotas.setdefault(place, is_met) != is_met:
+                raise shortfall_error()
         for place, mark in notes.shared.items():
             if (other := self._meet(place, mark)) and mark.agrees(other, strict=True) is False:
                 raise DisagreementError(

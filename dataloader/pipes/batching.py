@@ -6,23 +6,22 @@ from typing import Any
 
 from dataloader.data.samplers import batched, check_count
 from dataloader.errors import add_note
+from dataloader.pipes.holding import Holding
 from dataloader.pipes.run import Address, Pair, Pairs, Run
-from dataloader.pipes.step import Step, refill
+from dataloader.pipes.step import Step
+from dataloader.resume.bundles import address_of
 from dataloader.seeding.seeds import keyed_rng
 
 
-class _Listing(Step):
-    splits_with_inputs = True
-    source: Step
-
+class _Listing(Holding):
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
-        items = self.source.recall(run.input(), set(itertools.chain.from_iterable(addresses)))
+        items = self.recall_inputs(run, itertools.chain.from_iterable(addresses))
         return {members: [items[at] for at in members] for members in addresses}
 
 
 def _join(pairs: list[Pair]) -> Pair:
     addresses, items = zip(*pairs, strict=True)
-    return addresses, list(items)
+    return address_of(addresses), list(items)
 
 
 class Batch(_Listing):
@@ -31,7 +30,11 @@ class Batch(_Listing):
         self.source, self.batch_size, self.drop_last = source, batch_size, drop_last
 
     def produce(self, run: Run) -> Pairs:
-        return map(_join, batched(self.source.open(run.input()), self.batch_size, self.drop_last))
+        for pairs in batched(self.source.open(run.input()), self.batch_size, drop_last=False):
+            if self.drop_last and len(pairs) < self.batch_size:
+                run.notes().dropped += len(pairs)
+            else:
+                yield _join(pairs)
 
 
 class Bucket(_Listing):
@@ -45,9 +48,9 @@ class Bucket(_Listing):
 
     def produce(self, run: Run) -> Pairs:
         # The buffer holds batches end to end. The counters are the refills, and the batches' sizes.
-        state = refill(run.state(0), self.source, run.recalled_input())
+        state = self.refilled(run, 0)
         buffer, counters = state.buffer, state.counters
-        pairs = self.source.open(run.recalled_input())
+        pairs = self.open_input(run, state)
         while True:
             while len(counters) > 1:
                 size = counters.pop()

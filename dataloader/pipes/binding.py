@@ -1,63 +1,55 @@
-"""Fitting a copy of a pipe to one worker and epoch. The user's own pipe stays as it is."""
+"""Fitting a copy of a pipe to one worker and epoch, and reading it there."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from dataloader.pipes import splitting
-from dataloader.pipes.run import Run
+from dataloader.pipes import released, splitting
+from dataloader.pipes.arranging import arrange
+from dataloader.pipes.handover import Former
+from dataloader.pipes.limits import Repeat
+from dataloader.pipes.run import Run, State
 from dataloader.pipes.sharding import Shard
-from dataloader.pipes.shuffling import Shuffle
 from dataloader.pipes.step import Step
 from dataloader.pipes.step_seeding import PipeGenerators
-from dataloader.resume.migration import PipeUnpickler
+from dataloader.resume.bundles import tupled
 from dataloader.resume.position import StepChange, StepState
-from dataloader.seeding.seeds import derive
-from dataloader.worker.managed import Setting, is_known_to_split, seems_to_split
+from dataloader.worker.managed import (
+    Arrangement,
+    Setting,
+    is_known_to_split,
+    seems_to_split,
+    worker_key,
+)
 
 
 def _bind(step: Step, setting: Setting) -> Step:
     bound = step.rebuilt(lambda source: _bind(source, setting))
-    if isinstance(bound, Shuffle) and setting.epoch.shuffle is not None:
-        bound.set_shuffle(setting.epoch.shuffle)
     if isinstance(bound, Shard):
-        if splitting.is_split(bound.source):
-            raise ValueError("sharding_filter() follows a part that is split already: remove it")
-        bound.setting = setting
+        bound.bind(setting)
+    if isinstance(bound, Repeat):
+        bound.readers = setting.seat.readers
     if bound.is_source() and bound.splits_itself is None:
         found = splitting.reach_of(bound)
         bound._pipe_seems_to_split = seems_to_split(found) and not is_known_to_split(found)
     return bound
 
 
-class _Rest(Step):
-    """What a pipe that was restored from a pickle has yet to give."""
-
-    splits_itself = False
-
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
-
-    def generate(self) -> Iterable[Any]:
-        return PipeUnpickler.loads(self._pickled)  # type: ignore[no-any-return]
-
-
 class PipeCursor:
     """One worker's pass through its part of a pipe."""
 
-    def __init__(
-        self, pipe: Step, setting: Setting, saved: dict[str, StepState], rest: bytes | None
-    ) -> None:
-        epoch = setting.epoch
+    def __init__(self, pipe: Step, setting: Setting, saved: dict[str, StepState]) -> None:
+        epoch, may_skip = setting.epoch, bool(setting.job.skip_errors)
         if epoch.world_size > 1 and not epoch.released:
             splitting.check_split_by_rank(pipe)
-        step = splitting.split(_Rest(rest) if rest else pipe, setting)
-        if epoch.shuffle and not any(isinstance(one, Shuffle) for one in pipe.walk()):
-            step = Shuffle(step)
+        step = arrange(pipe, Arrangement(epoch.shuffle, may_skip, epoch.released, epoch.rest))
         self._step, self._setting = step, setting
+        self._key = worker_key(epoch.pipe_seed, setting.seat)
         self._generators = PipeGenerators(
             setting, [fn for part in step.walk() if (fn := vars(part).get("fn"))]
         )
+        if epoch.released and saved:
+            saved = released.upgraded(step, Former(setting.seat, self._key, saved))
         self._reported = {
             path: (counters, len(buffer), dict(enumerate(buffer)))
             for path, (counters, buffer) in saved.items()
@@ -67,22 +59,18 @@ class PipeCursor:
 
     def _open(self) -> None:
         """Go to where the pipe stood after its latest batch."""
-        setting, epoch = self._setting, self._setting.epoch
-        self._states = Run.load_states(
-            {
-                path: (counters, [slots[slot] for slot in range(length)])
-                for path, (counters, length, slots) in self._reported.items()
-            }
-        )
-        key = derive(*epoch.pipe_seed, epoch.rank, setting.worker)
+        self._states = {
+            path: State(list(tupled(counters)), missing=[slots[slot] for slot in range(length)])
+            for path, (counters, length, slots) in self._reported.items()
+        }
         run = Run(
-            key,
+            self._key,
             self._states,
-            setting=setting,
+            setting=self._setting,
             generators=self._generators,
             resumed=bool(self._states),
         )
-        self._items = run.items(_bind(self._step, setting).open(run))
+        self._items = run.items(_bind(self._step, self._setting).open(run))
 
     def read(self, count: int) -> list[Any]:
         while True:
@@ -97,6 +85,7 @@ class PipeCursor:
                     break
             notes = self._setting.notes()
             notes.skipped, notes.shared, notes.parts = [], {}, {}
+            notes.quotas, notes.dropped = {}, 0
             self._generators.put_back()
             self._setting.reseed_batch()
             self._open()
@@ -125,7 +114,7 @@ class PipeCursor:
 
     def close(self) -> None:
         """The next pass must not depend on where this one stopped, or on where it was resumed."""
-        if self._setting.readers > 1:
+        if self._setting.seat.readers > 1:
             self._generators.put_back()
         else:  # as in a plain loop, a source that lives on gets new numbers
             self._generators.move_on(self._setting.epoch.number)

@@ -8,6 +8,7 @@ from typing import Any
 
 from dataloader.pipes.run import Address, Pairs, Run, group
 from dataloader.pipes.step import Step
+from dataloader.resume.bundles import address_of
 
 
 class _Joining(Step):
@@ -28,9 +29,18 @@ class _Joining(Step):
         }
 
 
-class Concat(_Joining):
+class _Merging(_Joining):
     splits_with_inputs = True
 
+    def gives_shards(self) -> bool:
+        return all(source.gives_shards() for source in self.sources)
+
+    def size_of(self, address: Address, path: str) -> float:
+        number, inner = address
+        return self.sources[number].size_of(inner, f"{path}.{number}")  # type: ignore[no-any-return]
+
+
+class Concat(_Merging):
     def produce(self, run: Run) -> Pairs:
         counters = run.state(0).counters
         for number in range(counters[0], len(self.sources)):
@@ -39,9 +49,7 @@ class Concat(_Joining):
                 yield (number, address), item
 
 
-class Mix(_Joining):
-    splits_with_inputs = True
-
+class Mix(_Merging):
     def __init__(self, *sources: Step, weights: Sequence[float] | None) -> None:
         super().__init__(*sources)
         self.weights = [1.0] * len(sources) if weights is None else list(map(float, weights))
@@ -70,7 +78,7 @@ class Zip(_Joining):
         inputs = [source.open(run.input(number)) for number, source in enumerate(self.sources)]
         for pairs in zip(*inputs, strict=False):
             addresses, items = zip(*pairs, strict=True)
-            yield addresses, items
+            yield address_of(addresses), items
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         items = super().recall(run, {part for row in addresses for part in enumerate(row)})

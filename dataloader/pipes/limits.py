@@ -5,34 +5,78 @@ from dataclasses import replace
 from typing import Any
 
 from dataloader.data.samplers import check_count
+from dataloader.errors import shortfall_error
+from dataloader.pipes.handover import Former, Handover, refusal
 from dataloader.pipes.run import Address, Pairs, Run, group
 from dataloader.pipes.step import Step
+from dataloader.resume.bundles import Bundle
+from dataloader.worker.managed import Seat
+
+_PATIENCE = 4  # a worker gives up once it has been dealt so many times the whole source in vain
 
 
 class Take(Step):
     def __init__(self, source: Step, count: int) -> None:
         check_count("count", count, 0)
         self.source, self.count = source, count
-        self.is_quota = False
-        """Set when `count` is one worker's part of the total, which it has to reach."""
 
     def produce(self, run: Run) -> Pairs:
-        counters = run.state(0).counters
-        for pair in itertools.islice(self.source.open(run.input()), self.count - counters[0]):
+        return self._take(run, run.state(0).counters, self.count)
+
+    def _take(self, run: Run, counters: list[int], count: int) -> Pairs:
+        for pair in itertools.islice(self.source.open(run.input()), count - counters[0]):
             counters[0] += 1
             yield pair
-        if self.is_quota and counters[0] < self.count:
-            raise RuntimeError(
-                "take cannot give its count: a worker has no items to repeat. "
-                "Use more source items or fewer workers, or a later sharding_filter()."
-            )
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         return self.source.recall(run.input(), addresses)
 
+    def restart(self, run: Run) -> None:
+        run.restart()  # its source was cut short, so no deal can run on from there
+
+
+class Quota(Take):
+    """A `take` after the split: each worker takes its part of the count.
+
+    The counters are the items given and, after a change of layout, how many are due.
+    """
+
+    def __init__(self, source: Step, count: int, by_rank: bool) -> None:
+        self.source, self.count, self.by_rank = source, count, by_rank
+
+    def due(self, seat: Seat, counters: Any = ()) -> int:
+        if len(counters) > 1:
+            return int(counters[1])
+        return (seat if self.by_rank else seat.alone()).share_of(self.count)
+
+    def produce(self, run: Run) -> Pairs:
+        assert run.setting is not None
+        counters, seat = run.state(0).counters, run.setting.seat
+        yield from self._take(run, counters, due := self.due(seat, counters))
+        if counters[0] < due and self.source.is_endless():
+            raise RuntimeError(
+                f"take({self.count}) cannot give its count: a worker has no items to repeat. "
+                "Use more source items or fewer workers, or a later sharding_filter()."
+            )
+        if counters[0] < due and seat.ranks > 1:  # it cannot know whether the others are short too
+            raise shortfall_error()
+        run.notes().quotas[run.path] = counters[0] == due
+
+    def hand_over(self, handover: Handover) -> None:
+        if handover.is_repeated:
+            raise refusal(f"take({self.count})", "is followed by repeat()")
+        left = sum(self.due(f.seat, f.counters) - sum(f.counters[:1]) for f in handover.former)
+        for steps, seat in zip(handover.states, handover.seats, strict=True):
+            steps[handover.path] = (0, seat.share_of(left)), Bundle()
+        self.source.hand_over(handover.input())
+
 
 class Repeat(Step):
+    """The counters are the lap, whether it has had an item, and maybe a lap to go on to anyway."""
+
     splits_with_inputs = True
+    readers = 1
+    """Set on the loader's copy. With many workers and few shards, most laps have none for one."""
 
     def __init__(self, source: Step, times: int | None) -> None:
         if times is not None:
@@ -42,20 +86,31 @@ class Repeat(Step):
     def is_endless(self) -> bool:
         return self.times is None or super().is_endless()
 
+    def _number(self, outer: int, lap: int) -> int:
+        return outer * (self.times or 0) + lap
+
     def _lap(self, run: Run, lap: int) -> Run:
-        return replace(run.input(), laps=(*run.laps, lap))
+        return replace(
+            run,
+            path=f"{run.path}.0",
+            laps=(*run.laps, lap),
+            lap=self._number(run.lap, lap),
+            lap_count=self.times and run.lap_count and self.times * run.lap_count,
+        )
 
     def produce(self, run: Run) -> Pairs:
-        counters = run.state(0, False).counters  # the lap, and whether it has had an item
+        counters, idle = run.state(0, False).counters, 0
+        patience = _PATIENCE * self.readers if self.readers > 1 else 1
         while self.times is None or counters[0] < self.times:
-            lap = counters[0]
-            for address, item in self.source.open(self._lap(run, lap)):
+            inner = self._lap(run, lap := counters[0])
+            for address, item in self.source.open(inner):
                 counters[1] = True
                 yield (lap, address), item
-            if self.times is None and not counters[1]:
+            idle = 0 if counters[1] or lap < sum(counters[2:]) else idle + 1
+            if self.times is None and idle == patience:
                 return  # else it would spin for ever
-            counters[:] = lap + 1, False
-            run.input().restart()
+            counters[:2] = lap + 1, False
+            self.source.restart(inner)
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         return {
@@ -63,3 +118,20 @@ class Repeat(Step):
             for lap, wanted in group(addresses).items()
             for at, item in self.source.recall(self._lap(run, lap), wanted).items()
         }
+
+    def gives_shards(self) -> bool:
+        return self.source.gives_shards()
+
+    def size_of(self, address: Address, path: str) -> float:
+        return self.source.size_of(address[1], f"{path}.0")
+
+    def inside(self, former: Former) -> Former:
+        return former.input()._replace(lap=self._number(former.lap, sum(former.counters[:1])))
+
+    def hand_over(self, handover: Handover) -> None:
+        """All go back to the earliest lap, and find nothing in those that have been read."""
+        places = [(former.lap, *(former.counters or (0, False))) for former in handover.former]
+        latest = max(max(lap + 1, sum(until)) for _, lap, _, *until in places)
+        handover.set_counters(min(places)[1], False, latest)
+        inside = list(map(self.inside, handover.former))
+        self.source.hand_over(replace(handover, former=inside, is_repeated=True))

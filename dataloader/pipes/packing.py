@@ -1,63 +1,49 @@
 """Packing sequences into rows. A row's address has an (address, start, stop) for each piece."""
 
-import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from dataloader.collate.promotion import common_dtype, holds, to_array
 from dataloader.data.samplers import check_count
-from dataloader.errors import RoundingError
-from dataloader.pipes.run import Address, Pairs, Run
-from dataloader.pipes.step import Step, refill
+from dataloader.pipes.holding import Holding
+from dataloader.pipes.rows import PadValue, Piece, as_piece, make_row
+from dataloader.pipes.run import Address, Pair, Pairs, Run
+from dataloader.pipes.step import Step
+from dataloader.resume.bundles import address_of
 
 
-def _explain(error: RoundingError) -> ValueError:
-    return ValueError(error.explain("cannot pack field 'tokens': a sequence"))
+class Pack(Holding):
+    """After a row, at most one sequence is left over. The counter is how much of it went."""
 
+    uses_parts = True
 
-def _join(pieces: list[np.ndarray]) -> np.ndarray:
-    with contextlib.suppress(TypeError):  # the dtypes differ
-        return np.concatenate(pieces, casting="no")
-    try:
-        return np.concatenate(pieces, dtype=common_dtype(pieces), casting="unsafe")
-    except RoundingError as error:
-        raise _explain(error) from None
-
-
-class Pack(Step):
-    splits_with_inputs = True
-
-    def __init__(self, source: Step, length: int, overflow: str, pad_value: int) -> None:
+    def __init__(self, source: Step, length: int, overflow: str, pad_value: PadValue) -> None:
         check_count("length", length)
         if overflow not in ("error", "split"):
             raise ValueError(f'overflow must be "error" or "split", not {overflow!r}')
-        self.source, self.length = source, length
-        self.overflow, self.pad_value = overflow, pad_value
+        self.source, self.length, self.overflow = source, length, overflow
+        self.pad_value = dict(pad_value) if isinstance(pad_value, Mapping) else pad_value
         self._counting = np.arange(length + 1)
 
     def outline(self, describe: Callable[[Any], str]) -> str:
         return f"{super().outline(describe)} in rows of {self.length}"
 
     def produce(self, run: Run) -> Pairs:
-        # After a row, at most one sequence is left over. The counter is how much of it went.
-        state = refill(run.state(0), self.source, run.recalled_input())
-        length, split, start = self.length, self.overflow == "split", state.counters[0]
+        state = self.refilled(run, 0)
+        length, split, counters = self.length, self.overflow == "split", state.counters
         places: list[tuple[Address, int, int]] = []
-        pieces: list[np.ndarray] = []
+        pieces: list[Piece] = []
         room = length
-        for address, item in itertools.chain(
-            list(state.buffer), self.source.open(run.recalled_input())
-        ):
-            try:
-                tokens = to_array(item)
-            except RoundingError as error:
-                raise _explain(error) from None
-            if tokens.ndim != 1 or (tokens.size > length and not split):
-                raise self._refusal(item, tokens)
-            while left := tokens.size - start:
+        for address, item in itertools.chain(list(state.buffer), self.open_input(run, state)):
+            tokens, start = as_piece(item), counters[0]
+            if (size := tokens.size) > length and not split:
+                raise ValueError(
+                    f'pack({length}) met a sequence of {size} tokens. Pass overflow="split" to '
+                    "let it go on in the next row, or make the rows longer."
+                )
+            while (left := size - start) > 0:
                 if split or left <= room:
                     stop = start + min(left, room)
                     places.append((address, start, stop))
@@ -66,50 +52,24 @@ class Pack(Step):
                     if room:
                         pieces[-1] = pieces[-1].copy()  # the next item may come in the same buffer
                         break
-                state.hold((address, item) if start < tokens.size else None)
-                state.counters[0] = start if start < tokens.size else 0
-                yield tuple(places), self._row(pieces)
+                state.hold((address, item) if start < size else None)
+                counters[0] = start if start < size else 0
+                yield self._row(places, pieces)
                 places, pieces, room = [], [], length
-            start = 0
+            counters[0] = 0
         state.hold(None)
-        state.counters[0] = 0
         if pieces:
-            yield tuple(places), self._row(pieces)
+            yield self._row(places, pieces)
 
-    def _refusal(self, item: object, tokens: np.ndarray) -> ValueError:
-        if tokens.ndim != 1:
-            found = f"an array of shape {tokens.shape}" if tokens.ndim else type(item).__name__
-            return ValueError(
-                f"pack takes flat sequences of tokens, not {found}. "
-                "Tokenise the item, or pick its field, in a map before it."
-            )
-        return ValueError(
-            f"pack({self.length}) met a sequence of {tokens.size} tokens. "
-            'Pass overflow="split" to let it go on in the next row, or make the rows longer.'
-        )
-
-    def _row(self, pieces: list[np.ndarray]) -> dict[str, np.ndarray]:
-        counting, sizes = self._counting, [piece.size for piece in pieces]
-        tokens = _join(pieces)
-        ids = counting[1 : len(sizes) + 1].repeat(sizes)
-        positions = np.concatenate([counting[:size] for size in sizes])
-        if room := self.length - tokens.size:
-            if not holds(tokens.dtype, self.pad_value):
-                raise ValueError(
-                    f"pack cannot pad tokens of {tokens.dtype} with {self.pad_value!r}: "
-                    "choose another pad_value, or give the tokens a wider dtype"
-                )
-            tokens = np.concatenate([tokens, np.full(room, self.pad_value, tokens.dtype)])
-            ids, positions = (
-                np.concatenate([a, np.zeros(room, a.dtype)]) for a in (ids, positions)
-            )
-        return {"tokens": tokens, "segment_ids": ids, "positions": positions}
+    def _row(self, places: list[tuple[Address, int, int]], pieces: list[Piece]) -> Pair:
+        return address_of(tuple(places)), make_row(pieces, self._counting, self.pad_value)
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
-        items = self.source.recall(
-            run.recalled_input(), {at for row in addresses for at, _, _ in row}
-        )
+        items = self.recall_inputs(run, (at for row in addresses for at, _, _ in row))
+        whole = {at: as_piece(item) for at, item in items.items()}
         return {
-            row: self._row([to_array(items[at])[start:stop] for at, start, stop in row])
+            row: make_row(
+                [whole[at][start:stop] for at, start, stop in row], self._counting, self.pad_value
+            )
             for row in addresses
         }

@@ -4,15 +4,17 @@ import enum
 import functools
 import pickle
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import cloudpickle
 
 from dataloader.data.datasets import T_co
 from dataloader.pipes import (
+    arranging,
     batching,
     binding,
+    flattening,
     joining,
     limits,
     mapping,
@@ -30,7 +32,14 @@ from dataloader.seeding import sample
 from dataloader.seeding.catalog import Held
 from dataloader.seeding.generators import draw_seed
 from dataloader.seeding.verdicts import Verdicts
-from dataloader.worker.managed import Cursor, ManagedStream, Setting
+from dataloader.worker.managed import (
+    Arrangement,
+    Cursor,
+    FormerWorker,
+    ManagedStream,
+    Seat,
+    Setting,
+)
 from dataloader.worker.shipping import shipping
 
 U = TypeVar("U")
@@ -120,10 +129,19 @@ class IterDataPipe(Step, ManagedStream[T_co]):
         self._pipe_run = None  # later epochs are whole
         return rest
 
-    def open_in_loader(
-        self, setting: Setting, state: dict[str, StepState], rest: bytes | None
-    ) -> Cursor:
-        return binding.PipeCursor(self, setting, state, rest)
+    def open_in_loader(self, setting: Setting, state: dict[str, StepState]) -> Cursor:
+        return binding.PipeCursor(self, setting, state)
+
+    def deal_again(
+        self, arrangement: Arrangement, former: list[FormerWorker], seat: Seat
+    ) -> list[dict[str, StepState]]:
+        return arranging.deal_again(self, arrangement, former, seat)
+
+    def count_for(self, seat: Seat) -> int | None:
+        return splitting.count_for(self, seat)
+
+    def deal_outline(self, *, may_skip: bool) -> str:
+        return arranging.outline(self, may_skip=may_skip)
 
     def leaves(self) -> list[Any]:
         return [step for step in self.walk() if not step.inputs()]
@@ -141,7 +159,10 @@ class IterDataPipe(Step, ManagedStream[T_co]):
         return Filter(self, fn)
 
     def flat_map(self, fn: Callable[[T_co], Iterable[U]]) -> "IterDataPipe[U]":
-        """The items of `fn(item)` for each item, such as the lines of each file."""
+        """The items of `fn(item)` for each item, such as the lines of each file.
+
+        After an error that the loader's `skip_errors` covers, the rest of that item is left out.
+        """
         return FlatMapper(self, fn)
 
     def shuffle(self, *, buffer_size: int = 10_000) -> "Shuffler[T_co]":
@@ -167,11 +188,17 @@ class IterDataPipe(Step, ManagedStream[T_co]):
     def mix(
         self, *others: "IterDataPipe[Any]", weights: Sequence[float] | None = None
     ) -> "IterDataPipe[Any]":
-        """Each item from one of the pipes, drawn by weight, until all have ended."""
+        """Each item from one of the pipes, drawn by weight, until all have ended.
+
+        When one runs out, the others share its weight. To keep the weights, `repeat()` each pipe.
+        """
         return Mixer(self, *others, weights=weights)
 
     def take(self, count: int) -> "IterDataPipe[T_co]":
-        """The first `count` items: in all, not in each worker or rank."""
+        """The first `count` items: in all, not in each worker or rank.
+
+        After an endless `repeat()`, it gives the pipe a `len()`.
+        """
         return Taker(self, count)
 
     def repeat(self, times: int | None = None) -> "IterDataPipe[T_co]":
@@ -179,12 +206,19 @@ class IterDataPipe(Step, ManagedStream[T_co]):
         return Repeater(self, times)
 
     def pack(
-        self, length: int, *, overflow: Literal["error", "split"] = "error", pad_value: int = 0
+        self,
+        length: int,
+        *,
+        overflow: Literal["error", "split"] = "error",
+        pad_value: float | Mapping[str, float] = 0,
     ) -> "IterDataPipe[dict[str, Any]]":
         """Sequences end to end in rows of `length`: dicts of "tokens", "segment_ids", "positions".
 
         With `overflow="split"`, what does not fit goes on in the next row. With "error", sequences
         stay whole, and one that is longer than a row raises. Padding has segment id 0.
+
+        Items may be dicts of equally long fields. Rows then have those fields in place of "tokens",
+        and `pad_value` may give a value for each.
         """
         return Packer(self, length, overflow, pad_value)
 
@@ -202,22 +236,35 @@ class IterDataPipe(Step, ManagedStream[T_co]):
 class IterableWrapper(source.IterableSource, IterDataPipe[T_co]):
     """The start of a pipe: the items of any iterable, such as a list of files.
 
+    `size(shard)` is a shard's weight, such as `os.path.getsize`. With it, the shards are listed and
+    weighed at once, and each worker gets about the same weight.
+
     A source that picks its own part by worker info is not split again. The loader checks that
     while it runs, and raises if the source has to say so with `splits_itself`.
     """
 
 
-class Shuffler(shuffling.Shuffle, IterDataPipe[T_co]):
+class _Countable(IterDataPipe[T_co]):
+    def __len__(self) -> int:
+        if (take := splitting.counted_take(self)) is None:
+            raise TypeError("a pipe has a len() only after take() follows an endless repeat()")
+        return take.count
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class Shuffler(shuffling.Shuffle, _Countable[T_co]):
     """What `shuffle` returns. `set_shuffle` and the loader's `shuffle=` switch it on and off."""
 
 
-class Mapper(mapping.Map, IterDataPipe[T_co]): ...
+class Mapper(mapping.Map, _Countable[T_co]): ...
 
 
 class Filter(mapping.Select, IterDataPipe[T_co]): ...
 
 
-class FlatMapper(mapping.FlatMap, IterDataPipe[T_co]): ...
+class FlatMapper(flattening.FlatMap, IterDataPipe[T_co]): ...
 
 
 class Batcher(batching.Batch, IterDataPipe[T_co]): ...
@@ -238,7 +285,7 @@ class Zipper(joining.Zip, IterDataPipe[T_co]): ...
 class Mixer(joining.Mix, IterDataPipe[T_co]): ...
 
 
-class Taker(limits.Take, IterDataPipe[T_co]): ...
+class Taker(limits.Take, _Countable[T_co]): ...
 
 
 class Repeater(limits.Repeat, IterDataPipe[T_co]): ...

@@ -14,6 +14,7 @@ from dataloader.resume.position import StepChange
 from dataloader.seeding import sample
 from dataloader.seeding.seeds import derive, keyed_rng
 from dataloader.worker.managed import Setting
+from dataloader.worker.messages import Notes
 
 Address = Any
 Pair = tuple[Address, Any]
@@ -69,13 +70,10 @@ class Run:
     """Whether the step's items have to be the same if it makes them again."""
     generators: PipeGenerators | None = None
     resumed: bool = False
-
-    @classmethod
-    def load_states(cls, saved: dict[str, Any]) -> dict[str, State]:
-        return {
-            path: State(list(_tupled(counters)), missing=list(_tupled(buffer)))
-            for path, (counters, buffer) in saved.items()
-        }
+    lap: int = 0
+    """`laps` as one number: how often the step has been through its items."""
+    lap_count: int | None = 1
+    """How often it will have been in the end. None is for ever."""
 
     def input(self, number: int = 0) -> "Run":
         return replace(self, path=f"{self.path}.{number}")
@@ -86,10 +84,16 @@ class Run:
 
     def runner(self, code: object, *, must_repeat: bool = True) -> StepRunner | None:
         """What runs the user's `code` in a loader."""
+        if not (self.generators and self.setting):
+            return None
         key = derive(self.key, self.path, self.laps)
-        return (
-            self.generators.runner(code, key, must_repeat=must_repeat) if self.generators else None
-        )
+        origins = self.setting.epoch.lineages.get(self.key, {})
+        return self.generators.runner(code, key, origins, must_repeat=must_repeat)
+
+    def notes(self) -> Notes:
+        """For counting. Of workers that run a step alike, only the first is heard."""
+        setting = self.setting
+        return setting.notes() if setting and not (self.shared and setting.worker) else Notes()
 
     def state(self, *counters: Any) -> State:
         """This step's state, with these counters if it is new."""
@@ -127,11 +131,6 @@ class Run:
             if pair is None:
                 return
             yield pair[1]
-
-
-def _tupled(value: Any) -> Any:
-    """JSON turns tuples into lists, but addresses are keys."""
-    return tuple(map(_tupled, value)) if isinstance(value, list | tuple) else value
 
 
 def group(addresses: set[Address]) -> dict[Any, set[Address]]:

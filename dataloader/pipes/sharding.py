@@ -1,55 +1,54 @@
 """The point where items are dealt out. Up to it, all workers have to see the same items."""
 
-import itertools
-from dataclasses import replace
 from typing import Any
 
-from dataloader.pipes import agreement
+from dataloader.pipes.deals import Deal, ListDeal, StreamDeal, Terms, shared
+from dataloader.pipes.handover import Handover
 from dataloader.pipes.run import Address, Pairs, Run
+from dataloader.pipes.source import IterableSource
 from dataloader.pipes.step import Step
 from dataloader.worker.managed import Setting
 
 
-def place(setting: Setting, by_rank: bool) -> tuple[int, int]:
-    """This worker's shard, and how many there are. A rank's part is the same with any workers."""
-    rank, ranks = (setting.epoch.rank, setting.epoch.world_size) if by_rank else (0, 1)
-    return setting.worker * ranks + rank, max(setting.job.num_workers, 1) * ranks
-
-
 class Shard(Step):
+    terms = Terms()
+    _bound: tuple[Deal, Setting] | None = None  # without it, the step lets everything through
+
     def __init__(self, source: Step, by_rank: bool = True) -> None:
         self.source, self.by_rank = source, by_rank
-        self.setting: Setting | None = None
-        """Set on the loader's copy. Without it, the step lets everything through."""
+
+    def deal(self) -> Deal:
+        kind = ListDeal if self.gives_shards() else StreamDeal
+        return kind(self.source, self.by_rank, self.terms)
+
+    def bind(self, setting: Setting) -> None:
+        """For the loader's copy. A user's step runs its inputs in a `Run` that has no setting."""
+        self._bound = self.deal(), setting
 
     def is_endless(self) -> bool:
         return self.source.is_endless()
 
-    def _shared(self, run: Run) -> Run:
-        if (setting := self.setting) is None:
-            return run.input()
-        key = setting.epoch.shared_seed
-        return replace(run.input(), key=key, setting=setting, shared=True, must_repeat=True)
+    def gives_shards(self) -> bool:
+        return isinstance(self.source, IterableSource) and self.source.is_list()
+
+    def size_of(self, address: Address, path: str) -> float:
+        assert isinstance(self.source, IterableSource)
+        return self.source.sizes[address] if self.source.sizes else 1
 
     def produce(self, run: Run) -> Pairs:
-        pairs = self.source.open(shared := self._shared(run))
-        if self.source.inputs():  # a source is checked by its items
-            pairs = agreement.follow(shared, pairs, "addresses", lambda pair: hash(pair[0]))
-        return self._deal(run, pairs, self.setting) if self.setting else pairs
-
-    def _deal(self, run: Run, pairs: Pairs, setting: Setting) -> Pairs:
-        shard, shards = place(setting, self.by_rank)
-        counters = run.state(False).counters  # whether this worker has had an item
-        # After each of its own items, a worker is a whole round away from the next.
-        for pair in itertools.islice(pairs, shards - 1 if counters[0] else shard, None, shards):
-            counters[0] = True
-            yield pair
-        if not counters[0] and shards > 1:
-            setting.advise(
-                f"The pipe has fewer items at its point of sharding than the {shards} workers "
-                "that share them, so some have nothing to do. Use more source items, fewer "
-                "workers, or a later sharding_filter()."
-            )
+        if self._bound is None:
+            return self.source.open(run.input())
+        deal, setting = self._bound
+        return deal.produce(run, setting)
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
-        return self.source.recall(self._shared(run), addresses)
+        return self.source.recall(
+            shared(run, self._bound[1]) if self._bound else run.input(), addresses
+        )
+
+    def restart(self, run: Run) -> None:
+        if self._bound is None:  # else the deal runs on into the next lap
+            super().restart(run)
+
+    def hand_over(self, handover: Handover) -> None:
+        self.deal().hand_over(handover)

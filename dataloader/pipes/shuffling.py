@@ -3,13 +3,12 @@
 from typing import Any, Self
 
 from dataloader.data.samplers import check_count
+from dataloader.pipes.holding import Holding
 from dataloader.pipes.run import Address, Pairs, Run
-from dataloader.pipes.step import Step, refill
+from dataloader.pipes.step import Step
 
 
-class Shuffle(Step):
-    splits_with_inputs = True
-
+class Shuffle(Holding):
     def __init__(self, source: Step, *, buffer_size: int = 10_000) -> None:
         check_count("buffer_size", buffer_size)
         self.source, self.buffer_size, self.enabled = source, buffer_size, True
@@ -23,10 +22,10 @@ class Shuffle(Step):
         return self._shuffle(run) if self.enabled else self.source.open(run.input())
 
     def _shuffle(self, run: Run) -> Pairs:
-        state = refill(run.state(0), self.source, run.recalled_input())
+        state = self.refilled(run, 0)
         buffer, counters, changed = state.buffer, state.counters, state.changed.add
         uniform, size = run.uniforms(counters[0]).__next__, self.buffer_size
-        for pair in self.source.open(run.recalled_input()):
+        for pair in self.open_input(run, state):
             if len(buffer) < size:
                 changed(len(buffer))
                 buffer.append(pair)
@@ -44,4 +43,10 @@ class Shuffle(Step):
             yield buffer.pop()
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
-        return self.source.recall(run.recalled_input(), addresses)
+        return self.recall_inputs(run, addresses)
+
+    def gives_shards(self) -> bool:
+        return self.source.gives_shards()
+
+    def size_of(self, address: Address, path: str) -> float:
+        return self.size_of_input(address, path)

@@ -1,5 +1,9 @@
 """A pipe's source."""
 
+import math
+import numbers
+import os
+import reprlib
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -20,7 +24,15 @@ class _Uses:
 
 
 class IterableSource(Step):
-    def __init__(self, iterable: Iterable[Any], *, splits_itself: bool | None = None) -> None:
+    sizes: tuple[float, ...] | None = None
+
+    def __init__(
+        self,
+        iterable: Iterable[Any],
+        size: Callable[[Any], float] | None = None,
+        *,
+        splits_itself: bool | None = None,
+    ) -> None:
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"a pipe starts from an iterable, not {type(iterable).__name__}")
         if isinstance(iterable, str | bytes):
@@ -31,9 +43,23 @@ class IterableSource(Step):
             raise TypeError("a set has another order in each process: start from sorted(items)")
         self.iterable, self.splits_itself = iterable, splits_itself
         self._uses = _Uses()
+        if size is not None:
+            if not callable(size):
+                raise TypeError("size takes a function of a shard, such as os.path.getsize")
+            if splits_itself:
+                raise ValueError("size cannot be combined with splits_itself=True")
+            self.iterable, self.splits_itself = list(iterable), False
+            self.sizes = _weigh(self.iterable, size)
 
     def __repr__(self) -> str:
         return f"the source ({type(self.iterable).__name__})"
+
+    def label(self) -> str:
+        return repr(self)
+
+    def is_list(self) -> bool:
+        """Whether it has no code that could draw numbers, or differ between workers."""
+        return type(self.iterable) in (list, tuple, range)
 
     def set_epoch(self, epoch: int) -> None:
         call_set_epoch(self.iterable, epoch, set())
@@ -48,6 +74,8 @@ class IterableSource(Step):
         return {}
 
     def survives_a_crash(self) -> bool:
+        if isinstance(self.iterable, Step):
+            return self.iterable.survives_a_crash()
         return hasattr(self.iterable, "__len__")  # unlike a queue, it reads the same again
 
     def count_pass(self) -> None:
@@ -89,7 +117,7 @@ class IterableSource(Step):
 
     def produce(self, run: Run) -> Pairs:
         counters, items = run.state(0, ()).counters, self.iterable
-        if type(items) in (list, tuple, range):  # no code that could draw numbers or differ
+        if self.is_list():
             agreement.check_list(run, items)
             rest = items[counters[0] :] if counters[0] else items  # type: ignore[index]
         elif counters[0] and not run.setting and isinstance(items, Iterator):
@@ -105,3 +133,28 @@ class IterableSource(Step):
         if not isinstance(items := self.iterable, Sequence):
             return super().recall(run, addresses)
         return check_found({at: items[at] for at in addresses if at < len(items)}, addresses, self)
+
+
+def _weigh(shards: Iterable[Any], size: Callable[[Any], float]) -> tuple[float, ...]:
+    sizes: list[float] = []
+    for shard in shards:
+        if not isinstance(found := size(shard), numbers.Real) or not 0 <= float(found) < math.inf:
+            raise ValueError(
+                f"size gave {found!r} for {name_shard(shard)}, and not a number of 0 or more"
+            )
+        sizes.append(float(found))
+    least = min(filter(None, sizes), default=1) / 1024  # or one worker would get all the empty ones
+    return tuple(found or least for found in sizes)
+
+
+def has_sizes(step: Step) -> bool:
+    return any(isinstance(one, IterableSource) and one.sizes for one in step.walk())
+
+
+def name_shard(shard: object) -> str:
+    """A path in full, and anything else in short."""
+    if isinstance(shard, os.PathLike):
+        shard = os.fspath(shard)
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 300
+    return brief.repr(shard)

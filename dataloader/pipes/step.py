@@ -10,6 +10,7 @@ from dataloader.errors import CheckpointError
 from dataloader.inspection.reach import walk_from
 from dataloader.inspection.trail import Mark, Trail
 from dataloader.pipes import agreement
+from dataloader.pipes.handover import Handover, refusal
 from dataloader.pipes.run import Address, Pairs, Run, State
 from dataloader.resume import checksums_v1
 from dataloader.resume.recording import pass_counters
@@ -84,6 +85,31 @@ class Step:
     def is_one_shot(self) -> bool:
         return False
 
+    def gives_shards(self) -> bool:
+        """Whether each of its items stands for one item of a list that was dealt out."""
+        return False
+
+    def size_of(self, address: Address, path: str) -> float:
+        """The size of a shard, for a step at `path` that `gives_shards`."""
+        raise NotImplementedError
+
+    def restart(self, run: Run) -> None:
+        """Forget where it stands, for another lap."""
+        if run.path in run.states:
+            run.states[run.path] = State()
+        for number, source in enumerate(self.inputs()):
+            source.restart(run.input(number))
+
+    def hand_over(self, handover: Handover) -> None:
+        """Give what is left in the former workers to the new ones."""
+        if self.is_source():
+            raise refusal(self.label(), "picks its own part for each worker")
+        for number, source in enumerate(self.inputs()):
+            source.hand_over(handover.input(number))
+
+    def label(self) -> str:
+        return f"the step {type(self).__name__}"
+
     def count_pass(self) -> None:
         """Called in the parent when a loader is about to read this step."""
 
@@ -154,14 +180,6 @@ def _replay(pairs: Pairs, state: State, trail: Trail) -> None:
         if older:
             older.add(item)
     require_same(older.agrees() if older else trail.mark().agrees(Mark.load(saved)))
-
-
-def refill(state: State, source: Step, run: Run) -> State:
-    """Bring back the buffer of a checkpoint. `run` is that of `source`."""
-    if state.missing:
-        items = source.recall(run, set(state.missing))
-        state.buffer[:], state.missing = [(at, items[at]) for at in state.missing], []
-    return state
 
 
 def check_found(

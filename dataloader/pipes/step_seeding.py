@@ -31,8 +31,8 @@ class _Holder:
 
 
 class _Generator:
-    def __init__(self, rng: Rng, name: str, outside: _Holder, is_left: bool) -> None:
-        self.rng, self.name, self.core = rng, name, id(rng.core)
+    def __init__(self, rng: Rng, name: str, path: str, outside: _Holder, is_left: bool) -> None:
+        self.rng, self.name, self.path, self.core = rng, name, path, id(rng.core)
         self.owner: _Holder | None = outside
         self.as_found = rng.get_state() if is_left else None
         """Set for one that a source gets as it is, since it may make a split."""
@@ -69,10 +69,11 @@ class PipeGenerators:
         """The worker, or the caller."""
         job = setting.job
         held = job.catalog.to_reseed() if job.reseed else []
-        named = [(one.origin, one.rng) for one in held if one.path or job.num_workers]
+        named = [(rng, name, "") for name, rng in global_rngs().items()]
+        named += [(one.rng, one.origin, one.path) for one in held if one.path or job.num_workers]
         self._by_core = {
-            id(rng.core): _Generator(rng, name, self.outside, id(rng.core) in setting.left)
-            for name, rng in (*global_rngs().items(), *named)
+            id(rng.core): _Generator(rng, name, path, self.outside, id(rng.core) in setting.left)
+            for rng, name, path in named
         }
         self.as_found = setting.as_found
         self.watched = list(self._by_core.values())[: len(global_rngs()) + FEW]
@@ -85,9 +86,12 @@ class PipeGenerators:
         # Seeding each is cheaper than swapping states, and leaves the caller's numbers alone.
         self._all_seeded = drawing > 1 or not job.seeded
 
-    def runner(self, code: object, key: int, *, must_repeat: bool) -> "StepRunner":
+    def runner(
+        self, code: object, key: int, origins: dict[str, str], *, must_repeat: bool
+    ) -> "StepRunner":
+        """`origins` stand in for the generators' own, to repeat what a former worker drew."""
         self._must_check |= must_repeat
-        return StepRunner(self, self._code(code), key, must_repeat or self._all_seeded)
+        return StepRunner(self, self._code(code), key, origins, must_repeat or self._all_seeded)
 
     def tracks(self, rng: Rng) -> bool:
         return id(rng.core) in self._by_core
@@ -150,13 +154,22 @@ class PipeGenerators:
 class StepRunner:
     """Runs one step's code, with generators that are seeded from `key` if it has to repeat."""
 
-    def __init__(self, generators: PipeGenerators, code: _Code, key: int, seeded: bool) -> None:
+    def __init__(
+        self,
+        generators: PipeGenerators,
+        code: _Code,
+        key: int,
+        origins: dict[str, str],
+        seeded: bool,
+    ) -> None:
         self._generators, self._code, self._key, self._seeded = generators, code, key, seeded
+        self._origins = origins
         self._keys: dict[_Generator, int] = {}
 
     def _seed(self, generator: _Generator, address: Any) -> None:
         if (key := self._keys.get(generator)) is None:
-            key = self._keys[generator] = derive(generator.name, self._key)
+            name = self._origins.get(generator.path, generator.name)
+            key = self._keys[generator] = derive(name, self._key)
         generator.rng.reseed(key, hash(address) % (1 << 64))  # of ints, so the same everywhere
 
     def _run(self, prepare: _Prepare, work: Callable[[], Any]) -> Any:

@@ -37,7 +37,7 @@ def judge_sources(sources: list[Step], setting: Setting, held: list[Held]) -> Ve
         cores = cores_of(held_by(source=source))
         if own := [one for one in held if id(one.rng.core) in cores]:
             # Any other source may be a live one, from which a trial would take items for good.
-            reads_again = setting.readers > 1 or source.survives_a_crash()
+            reads_again = setting.seat.readers > 1 or source.survives_a_crash()
             noise = _noise_of(source, own) if reads_again and not source.is_one_shot() else set()
             verdicts |= Verdicts(
                 {o.name: Use.NOISE if o.name in noise else Use.SET_UP for o in own}

@@ -24,6 +24,9 @@ _ADVICE = {
 }
 
 
+_ALL_STATES = "Give load_state_dict the list of all ranks' states."
+
+
 def fit(history: History, layout: Layout, is_common: Callable[[str], bool]) -> History:
     """A copy that can be taken up, or `CheckpointError`.
 
@@ -31,9 +34,10 @@ def fit(history: History, layout: Layout, is_common: Callable[[str], bool]) -> H
     """
     saved, progress = history.layout, history.latest
     assert saved is not None
-    _require_same(saved, layout, "stream", "length")
+    require_same(saved, layout, "stream", "length")
     if progress is not None:
         progress = replace(progress, recording=progress.recording[:], orders=progress.orders.copy())
+        progress.quotas = progress.quotas.copy()
         if saved._replace(rank=layout.rank) != layout:
             _change_layout(progress, saved, layout, is_left=history.upcoming == Upcoming.NEXT)
         if saved.rank != layout.rank:
@@ -56,14 +60,15 @@ def check_carried_state(history: History, layout: Layout) -> None:
             )
 
 
-def _require_same(saved: Layout, layout: Layout, *names: str) -> None:
+def require_same(saved: Layout, layout: Layout, *names: str) -> None:
     for name in names:
         if (then := getattr(saved, name)) != (now := getattr(layout, name)):
             label = {"length": "dataset length", "workers": "num_workers"}.get(name, name)
             when = "" if name in ("stream", "length") else " in mid-epoch"
+            needs_all = saved.pipe and name in ("workers", "world_size", "batch_size", "drop_last")
             raise CheckpointError(
                 f"the state was saved{when} with {label} {then!r}, but this loader has {now!r}"
-                + _ADVICE.get(name, "")
+                + (f". {_ALL_STATES}" if needs_all else _ADVICE.get(name, ""))
             )
 
 
@@ -81,12 +86,15 @@ def _change_layout(progress: Progress, saved: Layout, layout: Layout, *, is_left
     elif isinstance(position, IndexPosition) and saved.distributed and layout.distributed:
         # Ranks take turns along one order, so in step they have seen exactly a prefix of it.
         same_world = saved.world_size == layout.world_size
-        _require_same(saved, layout, "subset", "sampler", *(_MID_EPOCH if same_world else ()))
+        require_same(saved, layout, "subset", "sampler", *(_MID_EPOCH if same_world else ()))
         _require_in_order(position)
         progress.skipped += position.batches * (saved.batch_size or 1) * saved.world_size
         progress.position = IndexPosition()
+    elif layout.pipe and saved.rank == layout.rank:  # its position counts items, not batches
+        require_same(saved, layout, "pipe", "workers", "world_size")
+        progress.refitted = True
     else:
-        _require_same(saved, layout, *_MID_EPOCH, "world_size")
+        require_same(saved, layout, *_MID_EPOCH, "world_size")
 
 
 def _require_in_order(position: IndexPosition) -> None:
@@ -112,6 +120,12 @@ def _take_over(progress: Progress, layout: Layout, is_common: Callable[[str], bo
         progress.position = position._replace(sampler=position.sampler._replace(state=None))
         return
     is_over = position.standing == Standing.FINISHED
+    if progress.refitted and not is_over:
+        raise CheckpointError(
+            f"this is another rank's state, from an epoch whose layout has changed. {_ALL_STATES}"
+        )
+    if layout.pipe:
+        progress.shared_seed, progress.pipe_seed, progress.quotas = None, None, {}
     readers = tuple(
         ReaderPosition(
             ended=is_over,

@@ -10,6 +10,7 @@ from typing import Any
 from dataloader.errors import CheckpointError
 from dataloader.inspection.digest import Digest, digest
 from dataloader.resume import migration
+from dataloader.resume.bundles import tupled
 from dataloader.resume.position import (
     History,
     IndexPosition,
@@ -85,7 +86,7 @@ def _plain(name: str, value: Any) -> object:
         case SamplerPosition() | ReaderPosition() | Leftovers():
             return _fields(value, type(value)())
         case PipePosition():
-            return value.steps()
+            return value.save()
         case Standing() | Upcoming():
             return value.value
         case bytes():
@@ -153,6 +154,7 @@ def _load(state: Mapping[str, Any]) -> History:
     progress = Progress(epoch, **details)
     progress.position = _position(layout, position, details["position"])
     progress.recording = list(progress.recording)
+    progress.pipe_seed = tupled(progress.pipe_seed)
     progress.orders = {path: (items, order) for path, (items, order) in progress.orders.items()}
     progress.rest = details.get("rest") and base64.b64decode(details["rest"])
     return history._replace(latest=progress)
@@ -171,7 +173,8 @@ def _position(layout: Layout, position: Saved, details: Saved) -> Position:
 
 def _reader(saved: Saved) -> ReaderPosition:
     before = Leftovers(**_frozen(saved.get("before", {})))
-    return ReaderPosition(**_frozen(saved))._replace(pipe=PipePosition.load(saved), before=before)
+    pipe = PipePosition.load(saved["pipe"]) if "pipe" in saved else None
+    return ReaderPosition(**_frozen(saved))._replace(pipe=pipe, before=before)
 
 
 def _frozen(saved: Saved) -> Saved:

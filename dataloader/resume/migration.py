@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from dataloader.resume.bundles import Bundle, address_of, tupled
 from dataloader.resume.position import (
     History,
     IndexPosition,
@@ -79,11 +80,25 @@ def _reader(saved: dict[str, Any]) -> ReaderPosition:
         batches=_count(saved.get("batches", 0)),
         ended=_expect(saved.get("ended", False), bool),
         state=state,
-        pipe=PipePosition.load(saved),
+        pipe=_pipe(saved["pipe"]) if "pipe" in saved else None,
         at_start=saved["tape"][0] if "tape" in saved else None,
         at_end=at_end,
         marks_v1=(saved.get("trail", []), saved.get("latest")),
     )
+
+
+def _pipe(steps: dict[str, Any]) -> PipePosition:
+    """The counters at the point of sharding need the pipe itself: see `pipes.released`."""
+    return PipePosition(
+        {
+            path: (tupled(counters), Bundle(tuple(map(_address, buffer))))
+            for path, (counters, buffer) in steps.items()
+        }
+    )
+
+
+def _address(saved: Any) -> Any:
+    return saved if type(saved) is int else address_of(tuple(map(_address, saved)))
 
 
 class PipeUnpickler(pickle.Unpickler):

@@ -9,14 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from dataloader.inspection.trail import SavedMark
+from dataloader.resume.bundles import Bundle
 from dataloader.seeding.generators import Exported
 
 States = dict[str, Exported]
 """Of generators, by their paths."""
-StepState = tuple[tuple[object, ...], list[object]]
+StepState = tuple[tuple[Any, ...], Bundle]
 """The counters of a pipe's step, and the address in each slot of its buffer."""
 StepChange = tuple[tuple[object, ...], int, dict[int, object]]
 """Its counters, its buffer's length, and the slots that have changed."""
+
+NOT_BEGUN: StepState = (), Bundle()
 
 _MOST_CHANGES = 64
 
@@ -57,8 +60,13 @@ class PipePosition:
         self._parts = steps, changes
 
     @classmethod
-    def load(cls, reader: dict[str, Any]) -> "PipePosition | None":
-        return cls(cls(reader["pipe"]).steps()) if "pipe" in reader else None  # a copy
+    def load(cls, saved: dict[str, Any]) -> Self:
+        steps = saved.items()
+        return cls({path: (tuple(step[0]), Bundle.load(*step[1:])) for path, step in steps})
+
+    def save(self) -> dict[str, Any]:
+        steps = self.steps().items()
+        return {path: (counters, *buffer.save()) for path, (counters, buffer) in steps}
 
     def after(self, change: dict[str, StepChange]) -> "PipePosition":
         steps, changes = self._parts
@@ -68,15 +76,18 @@ class PipePosition:
 
     def steps(self) -> dict[str, StepState]:
         earlier, changes = self._parts
-        steps = {path: (counters, list(buffer)) for path, (counters, buffer) in earlier.items()}
+        steps, changed = dict(earlier), dict[str, list[object]]()
         for change in changes:
             for path, (counters, length, slots) in change.items():
-                buffer = steps[path][1] if path in steps else []
-                buffer[length:] = [None] * (length - len(buffer))
-                for slot, address in slots.items():
-                    buffer[slot] = address
-                steps[path] = counters, buffer
-        return steps
+                before = steps.get(path, NOT_BEGUN)[1]
+                steps[path] = counters, before
+                if path not in changed and (slots or length != before.length):
+                    changed[path] = list(before)
+                if (buffer := changed.get(path)) is not None:
+                    buffer[length:] = [None] * (length - len(buffer))
+                    for slot, address in slots.items():
+                        buffer[slot] = address
+        return steps | {path: (steps[path][0], Bundle(tuple(b))) for path, b in changed.items()}
 
 
 class Advance(NamedTuple):
@@ -172,15 +183,20 @@ class Progress:
     epoch: int
     position: Position
     seed: int | None = None
-    """What torch's loader would have drawn for this epoch. Only the drop-in has these two."""
+    """What torch's loader would have drawn for this epoch. Only the drop-in has it."""
     shared_seed: int | None = None
+    pipe_seed: tuple[int, int] | None = None
+    """These two seed a pipe before and after its split."""
     recording: list[States] = field(default_factory=list)
     """The sampler's generators, at each step in which it made the order."""
     pending: States | None = None
     """Those generators at `iter()`, for as long as nothing is recorded."""
     sampler_epoch: int | None = None
     skipped: int = 0
-    """The samples that all ranks together had seen when the world size last changed."""
+    """The samples that all ranks together had seen when the world size last changed.
+
+    For a pipe, how often it has been dealt out again. Either way, it makes new seeds.
+    """
     orders: dict[str, tuple[str, str]] = field(default_factory=dict)
     """Checksums of the orders that the dataset has made on first use."""
     keeps_state: bool = False
@@ -195,6 +211,12 @@ class Progress:
     """Whether a state of version 1 began it."""
     borrowed: bool = False
     """Whether another rank began it."""
+    refitted: bool = False
+    """Whether a pipe began it on another layout, so that `batches` does not tell its place."""
+    lineages: list[tuple[dict[str, str], list[int]]] = field(default_factory=list)
+    """The origins of the generators of a pipe's former workers, and those workers' keys."""
+    quotas: dict[str, bool] = field(default_factory=dict)
+    """For each `take` of a pipe, whether the workers that are through with it had enough."""
 
 
 class Layout(NamedTuple):

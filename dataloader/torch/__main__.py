@@ -29,6 +29,7 @@ def _parse() -> tuple[dict[str, Any], list[str]]:
     add("--max-restarts", type=int, metavar="N", help="how often a worker may die on one batch")
     add("--device", help="the torch device on which batches are delivered")
     add("--backend", choices=["ray"], help="run the workers on a Ray cluster")
+    add("--even-ranks", action="store_true", help="end streams on the same step on all ranks")
     add("--prefetch-factor", type=int, metavar="N", help="read exactly so far ahead by default")
     add("--quiet", action="store_true", help="print no line for each loader")
     add("--seed", help=argparse.SUPPRESS)  # so that `install` can say what to do instead

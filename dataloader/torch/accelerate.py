@@ -8,6 +8,7 @@ from unittest import mock
 from torch.utils import data
 
 from dataloader import options as checks
+from dataloader.data.datasets import is_stream
 from dataloader.errors import private_name
 from dataloader.options import Extras
 from dataloader.torch.accelerate_pipes import is_wrapped_pipe
@@ -25,8 +26,8 @@ def use_in_accelerate(**options: Any) -> contextlib.ExitStack:
     """Call `install`, and make each loader that Accelerate prepares a drop-in, which has a state.
 
     A `dataloader.torch.DataLoader` keeps its `reseed`, `threads_per_worker`, `skip_errors`,
-    `max_restarts` and `backend`. `options` sets these for stock loaders, such as the Trainer's.
-    The call holds for the process. To limit it to a block, use it in a `with` statement.
+    `max_restarts`, `backend` and `even_ranks`. `options` sets these for stock loaders, such as the
+    Trainer's. The call holds for the process. To limit it to a block, use it in a `with` statement.
     """
     from accelerate import data_loader
 
@@ -57,6 +58,8 @@ class _BuildsOurs(type):
         is_stock = not isinstance(core, TorchCore) or isinstance(core, StockCore)
         own = cls.given if is_stock else core.extras.changed()
         carried = {name: own[name] for name in _CARRIED if name in own}
+        if not is_stream(dataset):
+            carried.pop("even_ranks", None)
         is_pipe = isinstance(dataset, ManagedStream) or is_wrapped_pipe(dataset)
         if "seed" in own and not is_pipe:
             raise ValueError(

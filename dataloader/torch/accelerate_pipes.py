@@ -31,6 +31,14 @@ def unwrap(config: Config) -> Config:
     return config._replace(job=replace(config.job, dataset=shard.dataset), ranks=ranks)
 
 
+def read_for_all(config: Config) -> Config:
+    """Under Accelerate's dispatcher, the first rank reads a stream for all."""
+    if not config.job.stream or find_caller("DataLoaderDispatcher", _MODULE) is None:
+        return config
+    is_pipe = isinstance(config.job.dataset, ManagedStream)
+    return config._replace(ranks=(0, 1) if is_pipe else config.ranks, even_ranks=None)
+
+
 def follow(planner: Planner, config: Config) -> Config:
     """Make a pass depend on Accelerate's epoch and torch's seed alone.
 
@@ -39,8 +47,6 @@ def follow(planner: Planner, config: Config) -> Config:
     is_pipe = isinstance(config.job.dataset, ManagedStream)
     if not is_pipe or (prepared := find_caller("DataLoaderAdapter", _MODULE)) is None:
         return config
-    if type(prepared) is sys.modules[_MODULE].DataLoaderDispatcher:
-        config = config._replace(ranks=(0, 1))  # the first rank reads for all
     _check_skipping(prepared)
     history, epoch = planner.history, vars(prepared).get("iteration", planner.history.next_epoch)
     if history.loaded:

@@ -12,11 +12,11 @@ _DEPTH = 16
 
 
 def find_caller(class_name: str, *modules: str) -> Any:
-    """The instance of that class whose `__iter__` is running, or None."""
+    """The instance of that class whose `__iter__` or `__len__` is running, or None."""
     loaded = (sys.modules[name] for name in modules if name in sys.modules)
     if kinds := tuple(private_name(module, class_name) for module in loaded):
         for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), _DEPTH):
-            is_iter = frame.f_code.co_name == "__iter__"
-            if is_iter and issubclass(type(caller := frame.f_locals.get("self")), kinds):
+            is_asking = frame.f_code.co_name in ("__iter__", "__len__")
+            if is_asking and issubclass(type(caller := frame.f_locals.get("self")), kinds):
                 return caller
     return None

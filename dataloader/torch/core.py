@@ -6,6 +6,7 @@ from typing import Any
 
 from dataloader.core import LoaderCore
 from dataloader.engine.config import Config
+from dataloader.engine.layout import count_stream_batches
 from dataloader.options import Extras
 from dataloader.torch import accelerate_pipes, installs
 from dataloader.torch.planner import TorchPlanner
@@ -28,7 +29,12 @@ class TorchCore(LoaderCore):
         return accelerate_pipes.unwrap(config) if config.job.stream else config
 
     def config_for_pass(self, loader: Any) -> Config:
-        return accelerate_pipes.follow(self.planner, super().config_for_pass(loader))
+        config = accelerate_pipes.read_for_all(super().config_for_pass(loader))
+        return accelerate_pipes.follow(self.planner, config)
+
+    def count_batches(self, loader: Any) -> int:
+        config = accelerate_pipes.read_for_all(self.config(loader))
+        return count_stream_batches(config, len(loader.dataset))
 
     def drop_iterator(self) -> None:
         self.close()

@@ -10,7 +10,15 @@ from dataloader.data.samplers import check_count
 from dataloader.data.worker_info import get_worker_info
 from dataloader.options import Extras
 
-OPTIONS = "reseed", "threads_per_worker", "skip_errors", "max_restarts", "device", "backend"
+OPTIONS = (
+    "reseed",
+    "threads_per_worker",
+    "skip_errors",
+    "max_restarts",
+    "device",
+    "backend",
+    "even_ranks",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +54,7 @@ def fill_in(own: Extras) -> Extras:
         return own
     given = {name: value for one in active for name, value in one.extras.items()}
     if get_worker_info():  # a loader inside a dataset feeds that, and not the training loop
-        given |= {"device": None, "backend": None}
+        given |= {"device": None, "backend": None, "even_ranks": False}
     return replace(own, **_resolved(given) | own.changed())
 
 

@@ -41,6 +41,7 @@ class DataLoader(loader.DataLoader[T_co], data.DataLoader[T_co]):
 
     shuffle, seed, reseed, threads_per_worker = _Option(), _Option(), _Option(), _Option()
     skip_errors, max_restarts, device, backend = _Option(), _Option(), _Option(), _Option()
+    even_ranks = _Option()
 
     def __init_subclass__(cls, **options: Any) -> None:
         """This class stands in for torch's, so it has to come after all that build on that."""

@@ -45,8 +45,7 @@ class TorchPlanner(Planner):
         assert progress.seed is not None
         count = progress.epoch if config.job.persistent else 0
         epoch = self.epoch(config, progress, progress.seed, count)
-        shared_seed = epoch.shared_seed if progress.shared_seed is None else progress.shared_seed
-        return source, replace(epoch, base_seed=progress.seed, shared_seed=shared_seed)
+        return source, replace(epoch, base_seed=progress.seed)
 
     def _draw(self, config: Config, progress: Progress) -> TaskSource:
         """Draw the seeds, and call the sampler, as often and in the same order as torch does."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from dataloader.data.datasets import IterableDataset, T_co
 from dataloader.inspection.objects import class_name
 from dataloader.inspection.reach import Reach
 from dataloader.resume.position import StepChange, StepState
 from dataloader.seeding.catalog import Held
+from dataloader.seeding.seeds import derive, epoch_step
 from dataloader.seeding.verdicts import Verdicts
 from dataloader.worker.messages import Epoch, Job, Notes
 
@@ -25,6 +26,59 @@ def is_known_to_split(found: Reach) -> bool:
 def seems_to_split(found: Reach) -> bool:
     """A guess from its code. Whoever acts on it has to check it while the stream runs."""
     return is_known_to_split(found) or "get_worker_info" in found.names
+
+
+class Seat(NamedTuple):
+    """A worker's place among all. Other ranks may have other numbers of workers."""
+
+    rank: int
+    ranks: int
+    worker: int
+    workers: int
+
+    @property
+    def readers(self) -> int:
+        return self.ranks * self.workers
+
+    @property
+    def slot(self) -> int:
+        """Its turn when things are dealt in turn. A rank's turns are the same with any workers."""
+        return self.worker * self.ranks + self.rank
+
+    def share_of(self, count: int) -> int:
+        return len(range(self.slot, count, self.readers))
+
+    def alone(self) -> "Seat":
+        """As if there were no other ranks."""
+        return Seat(0, 1, self.worker, self.workers)
+
+    def of_rank(self) -> list["Seat"]:
+        """Those of all the rank's workers."""
+        return [self._replace(worker=worker) for worker in range(self.workers)]
+
+
+class Arrangement(NamedTuple):
+    """What decides, besides a pipe itself, which steps the workers run."""
+
+    shuffle: bool | None
+    may_skip: bool
+    released: bool
+    rest: bytes | None
+    """What a pipe that was restored from a pickle has yet to give."""
+
+
+class FormerWorker(NamedTuple):
+    """Where a worker of another layout stood."""
+
+    seat: Seat
+    key: int
+    """What seeded its steps."""
+    steps: dict[str, StepState]
+
+
+def worker_key(pipe_seed: tuple[int, int], seat: Seat) -> int:
+    seed, count = pipe_seed
+    return derive(seed, epoch_step(count), seat.rank, seat.worker)
 
 
 @dataclass(frozen=True)
@@ -46,9 +100,8 @@ class Setting:
     """The state that each held generator had, by the id of its core."""
 
     @property
-    def readers(self) -> int:
-        """How many workers there are on all ranks."""
-        return max(self.job.num_workers, 1) * self.epoch.world_size
+    def seat(self) -> Seat:
+        return Seat(self.epoch.rank, self.epoch.world_size, self.worker, self.job.num_workers or 1)
 
     def advise(self, advice: str) -> None:
         self.notes().advice.append(advice)
@@ -67,9 +120,24 @@ class Cursor(Protocol):
 class ManagedStream(IterableDataset[T_co]):
     """A stream that the loader can split, shuffle and resume: see `dataloader.pipes`."""
 
-    def open_in_loader(
-        self, setting: Setting, state: dict[str, StepState], rest: bytes | None
-    ) -> Cursor:
+    def open_in_loader(self, setting: Setting, state: dict[str, StepState]) -> Cursor:
+        raise NotImplementedError
+
+    def deal_again(
+        self, arrangement: Arrangement, former: list[FormerWorker], seat: Seat
+    ) -> list[dict[str, StepState]]:
+        """What is left of an epoch, as states for the workers of the rank of `seat`.
+
+        `former` are all workers if the number of ranks has changed, and else those of this rank.
+        """
+        raise NotImplementedError
+
+    def count_for(self, seat: Seat) -> int | None:
+        """How many items a worker gets in an epoch, if that is known."""
+        raise NotImplementedError
+
+    def deal_outline(self, *, may_skip: bool) -> str:
+        """What `outline` leaves out: it differs between streams that are dealt out differently."""
         raise NotImplementedError
 
     def announce_pass(self) -> bytes | None:

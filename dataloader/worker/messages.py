@@ -112,6 +112,8 @@ class Epoch:
     """Set while it is not known whether the workers of a stream repeat one another."""
     released: bool = False
     """Whether a state of version 1 began this epoch."""
+    lineages: dict[int, dict[str, str]] = field(default_factory=dict)
+    """The origins of the generators of a pipe's former workers, by those workers' keys."""
 
     def agreed_number(self) -> int:
         return self.number if self.world_size == 1 else self.chosen or 0
@@ -191,6 +193,10 @@ class Notes:
     """Checksums of what all workers of a pipe must read alike, by the place in the pipe."""
     parts: dict[str, Mark] = field(default_factory=dict)
     """The same for sources that are taken to split themselves, and so must differ."""
+    quotas: dict[str, bool] = field(default_factory=dict)
+    """For each `take` that it is through with, whether it had enough items."""
+    dropped: int = 0
+    """Items of a pipe that `drop_last` has left out."""
     opening: Opening | None = None
     verdicts: Verdicts | None = None
     """What it has learned of the generators."""

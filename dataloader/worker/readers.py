@@ -65,10 +65,14 @@ class _ManagedReader(Reader):
         super().__init__(setting, saved)
         pipe: ManagedStream[object] = setting.job.dataset
         steps = saved.pipe.steps() if saved.pipe else {}
-        self._cursor = pipe.open_in_loader(setting, steps, setting.epoch.rest)
+        self._notes = setting.notes
+        self._cursor = pipe.open_in_loader(setting, steps)
 
     def _take(self, count: int) -> list[Any]:
-        return self._cursor.read(count)
+        samples = self._cursor.read(count)
+        if self._job.drop_last and 0 < len(samples) < count:
+            self._notes().dropped += len(samples)
+        return samples
 
     def close(self) -> None:
         self._cursor.close()

@@ -160,3 +160,13 @@ def test_ranks_share_its_shards(shards, workers, wrap, monkeypatch):
         dataset = wds.WebDataset(shards, shardshuffle=8, nodesplitter=wds.split_by_node).map(label)
         seen += flat(dataloader.DataLoader(wrap(dataset), 8, num_workers=workers))
     assert sorted(seen) == ALL
+
+
+def test_a_pipe_refuses_a_pipeline_that_every_rank_would_read_whole(shards, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(ValueError, match=r"same items.*split_by_node"):
+        list(dataloader.DataLoader(IterableWrapper(shuffled_by_epoch(shards))))
+    pipeline = shuffled_by_epoch(shards)
+    pipeline.pipeline.insert(2, wds.split_by_node)
+    assert len(list(dataloader.DataLoader(IterableWrapper(pipeline)))) == SIZE // 2
