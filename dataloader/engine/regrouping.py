@@ -22,7 +22,10 @@ from dataloader.worker.managed import Arrangement, FormerWorker, Seat, worker_ke
 def from_all_ranks(histories: list[History], config: Config, layout: Layout) -> History:
     histories = _in_rank_order(histories)
     own = histories[layout.rank if layout.rank < len(histories) else 0]
+    # An epoch is also under way if one rank is through with it, and another has yet to begin.
+    to_begin = {one.next_epoch for one in histories if _epoch_of(one) != one.next_epoch}
     under_way = list(filter(_is_under_way, histories))
+    under_way += [one for one in histories if layout.pipe and _epoch_of(one) in to_begin]
     is_same_world = len(histories) == layout.world_size
     if not under_way:
         return _standing(own, Standing.FINISHED) if _has_ended(own) else own
