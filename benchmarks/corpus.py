@@ -27,6 +27,21 @@ class Corpus:
         return self.text.split(b"\n")
 
 
+class UnequalCorpus(Corpus):
+    """Its shards have from 5% to all of the documents, as the sizes of real ones vary."""
+
+    def __init__(self, length: int, documents: int, longest: int, row: int) -> None:
+        super().__init__(length, documents, longest, row)
+        shares = np.random.default_rng(0).permutation(np.geomspace(0.05, 1, length))
+        self.counts = (shares * documents).astype(int).tolist()
+
+    def read(self, shard: int) -> list[bytes]:
+        return self.text.split(b"\n", self.counts[shard])[: self.counts[shard]]
+
+    def size(self, shard: int) -> int:
+        return self.counts[shard]
+
+
 def tokenise(document: bytes) -> np.ndarray:
     return np.frombuffer(document, np.uint8).astype(np.int32)
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import shapes
-from benchmarks.corpus import Corpus
+from benchmarks.corpus import Corpus, UnequalCorpus
 from benchmarks.datasets import Images, Records, Tokens, Waiting
 from benchmarks.isolation import tree_pss
 from benchmarks.suite import Suite
@@ -157,12 +157,24 @@ def stream(variant: str) -> float:
     return rate(make_loader(variant, stream_class(records(), data.get_worker_info), shuffle=None))
 
 
+def pipe_of(corpus: Corpus, variant: str) -> Any:
+    adapter = "plain" if variant == "ours" else "pytorch"
+    return importlib.import_module(f"benchmarks.loaders.{adapter}").native(corpus)
+
+
 @suite.case("samples/s")
 def pipe_no_workers(variant: str) -> float:
-    adapter = "plain" if variant == "ours" else "pytorch"
-    native = importlib.import_module(f"benchmarks.loaders.{adapter}").native
-    pipe = native(Corpus(64, documents=5000, longest=400, row=512))
+    pipe = pipe_of(Corpus(64, documents=5000, longest=400, row=512), variant)
     return rate(make_loader(variant, pipe, shuffle=None, num_workers=0))
+
+
+@suite.case("samples/s")
+def pipe_unequal_shards(variant: str) -> float:
+    """A whole epoch, since it is at the end that one worker may be left with all the work."""
+    pipe = pipe_of(UnequalCorpus(8, documents=80_000, longest=400, row=512), variant)
+    start = time.perf_counter()
+    rows = sum(len(batch["tokens"]) for batch in make_loader(variant, pipe, shuffle=None))
+    return rows / (time.perf_counter() - start)
 
 
 suite.add(

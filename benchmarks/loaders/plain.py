@@ -29,7 +29,8 @@ def native(dataset: Any) -> Any:
     if isinstance(dataset, Corpus):
         from dataloader.pipes import IterableWrapper
 
-        documents = IterableWrapper(dataset.shards).flat_map(dataset.read)
+        size = getattr(dataset, "size", None)
+        documents = IterableWrapper(dataset.shards, size=size).flat_map(dataset.read)
         sequences = documents.shuffle(buffer_size=SHUFFLE_BUFFER).map(tokenise)
         return sequences.pack(dataset.row, overflow="split")
     return dataset
