@@ -9,7 +9,7 @@ from dataloader.data.datasets import is_stream
 from dataloader.engine.config import Config
 from dataloader.engine.counters import profilers
 from dataloader.engine.evening import Meeting
-from dataloader.engine.layout import count_stream_batches
+from dataloader.engine.lengths import count_stream_batches
 from dataloader.engine.planner import Planner
 from dataloader.executors.protocol import Backend
 from dataloader.options import Chosen, Extras
@@ -89,7 +89,7 @@ class LoaderCore:
 
     def count_batches(self, loader: Any) -> int:
         """Of a stream."""
-        return count_stream_batches(self.config(loader), len(loader.dataset))
+        return count_stream_batches(self.config(loader), self.planner.history, len(loader.dataset))
 
     def config_for_pass(self, loader: Any) -> Config:
         self._count_cpus_again(loader)

@@ -47,7 +47,7 @@ def read(path: Path) -> Iterator[str]:
     with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as file:
         lines = filter(None, map(str.strip, file))
         is_json = name.removesuffix(".gz").endswith(".jsonl")
-        yield from (json.loads(line)["text"] for line in lines) if is_json else lines
+        yield from filter(None, (json.loads(line)["text"] for line in lines) if is_json else lines)
 
 
 def tokenize(texts: list[str]) -> list[dict[str, np.ndarray]]:

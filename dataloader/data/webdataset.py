@@ -7,18 +7,15 @@ from dataloader.inspection.reach import Reach
 
 
 def lacks_split_by_node(reach: Reach) -> bool:
-    """Whether there is a pipeline over a list of shards in which no stage looks at the rank.
-
-    A `WebDataset` sees to that itself: on several ranks it raises unless it has a `nodesplitter`.
-    """
+    """Whether there are pipelines, and none of their stages looks at the rank."""
     wds: Any = sys.modules.get("webdataset")
     pipelines = [one.value for one in reach.of_type(wds.DataPipeline)] if wds else []
-    if not pipelines or any(isinstance(pipeline, wds.WebDataset) for pipeline in pipelines):
-        return False
-    return not any(
-        stage is wds.split_by_node
-        or stage is wds.single_node_only
-        or isinstance(stage, wds.ResampledShards)
-        for pipeline in pipelines
-        for stage in pipeline.pipeline
-    )
+    return bool(pipelines) and not any(_splits_by_node(wds, pipeline) for pipeline in pipelines)
+
+
+def _splits_by_node(wds: Any, pipeline: Any) -> bool:
+    stages = pipeline.pipeline
+    if isinstance(pipeline, wds.WebDataset) and not stages[1].__module__.startswith("webdataset"):
+        return True  # that is the user's own `nodesplitter`
+    known = wds.split_by_node, wds.single_node_only  # the second raises on several ranks
+    return any(stage in known or isinstance(stage, wds.ResampledShards) for stage in stages)

@@ -16,10 +16,11 @@ from dataloader.worker.messages import Result, Status
 T = TypeVar("T")
 
 _MOST_BATCHES, _MOST_BYTES = 256, 64 << 20  # kept to be repeated
-_LOANS = 16  # nobody knows when a loan has been read, so it stays until its place is reused
+_KEPT_PASSES = 8  # nobody knows when a pass was left by all, so its posts stay for so many more
 _READING, _ENDED, _GONE = range(3)
 
 _loaders = itertools.count()
+_recent_passes: dict[str, None] = {}
 
 
 class Board(Protocol):
@@ -30,6 +31,8 @@ class Board(Protocol):
     def post(self, key: str, value: bytes) -> None: ...
     def read(self, key: str) -> bytes | None: ...
     def remove(self, key: str) -> None: ...
+    def lower(self, key: str, number: int) -> bool:
+        """Post `number`, unless a lower one is there."""
 
 
 class TorchRanks(Protocol):
@@ -42,7 +45,10 @@ torch_ranks: TorchSlot[TorchRanks] = TorchSlot()
 
 
 class Meeting:
-    """Where a loader meets its twins: all ranks make them, and finish passes, in the same order."""
+    """Where a loader meets its twins: all ranks make them, and pass over them, in the same order.
+
+    A look at the first batch is no pass, since one rank may take it alone.
+    """
 
     def __init__(self) -> None:
         self.loader, self.passes = next(_loaders), 0
@@ -62,44 +68,57 @@ class EvenPass:
         self._torch, self._board, self._meeting = torch, board, meeting
         self._rank, self._world_size = ranks
         self._before, self._timeout, self._device = batches, timeout or board.timeout, device
-        self._passes, self._loan = meeting.passes, f"loan/{meeting.loader % _LOANS}"
+        self._passes, self._name = meeting.passes, f"{meeting.loader}/{meeting.passes}"
         self._own = self._kept_bytes = 0
         self._kept: list[bytes] = []
         self._shorter = {self._rank}  # the ranks that are known to have ended
-        self._post(_READING)
+        self._clear_up()
+
+    def _clear_up(self) -> None:
+        _recent_passes[self._name] = None
+        if len(_recent_passes) > _KEPT_PASSES:
+            del _recent_passes[oldest := next(iter(_recent_passes))]
+            for key in (self._rank, f"loan/{self._rank}", "lender"):
+                self._board.remove(f"{oldest}/{key}")
 
     def count(self, result: Result, batches: int) -> None:
         """`result` is the rank's own, and makes the epoch's count `batches`."""
-        self._own = batches - self._before
+        self._own = self._step(batches)
         if len(self._kept) < min(self._own, _MOST_BATCHES) and self._kept_bytes < _MOST_BYTES:
-            self._kept.append(self._torch.freeze((result.value, result.samples)))
-            self._kept_bytes += len(self._kept[-1])
-        # The first rank that has a batch lends it to those that have none.
-        if self._own == 1 and not any(self._has(rank, 1) for rank in range(self._rank)):
-            self._board.post(self._loan, self._kept[0])
+            self._kept.append(frozen := self._torch.freeze((result.value, result.samples)))
+            self._kept_bytes += len(frozen)
+            # The lowest rank that has a batch lends it to those that have none.
+            if len(self._kept) == 1 and self._board.lower(f"{self._name}/lender", self._rank):
+                self._board.post(f"{self._name}/loan/{self._rank}", frozen)
         self._post(_READING)
 
     def pad(self, batches: int) -> Result | None:
         """A batch to make the epoch's count `batches`, unless all ranks have ended."""
-        step = batches - self._before
+        step = self._step(batches)
         self._post(_ENDED)
         if not any(self._has(rank, step) for rank in range(self._world_size)):
             self._leave()
             return None
         if not self._kept:
-            self._kept.append(self._wait(0, lambda: self._board.read(self._loan)))
+            lender = int(self._fetch("lender"))
+            self._kept.append(self._fetch(f"loan/{lender}"))
         frozen = self._kept[(step - self._own - 1) % len(self._kept)]
         batch, samples = self._torch.thaw(frozen, self._device)
         return Result(-1, Status.BATCH, batch, samples, time.perf_counter())
 
-    def _key(self, rank: int) -> str:
-        return f"{self._meeting.loader}/{self._passes}/{rank}"
+    def _step(self, batches: int) -> int:
+        if (step := batches - self._before) > 1:
+            self._meeting.passes = max(self._meeting.passes, self._passes + 1)
+        return step
+
+    def _fetch(self, key: str) -> bytes:
+        return self._wait(0, lambda: self._board.read(f"{self._name}/{key}"))
 
     def _post(self, stage: int) -> None:
-        self._board.post(self._key(self._rank), b"%d %d" % (self._own, stage))
+        self._board.post(f"{self._name}/{self._rank}", b"%d %d" % (self._own, stage))
 
     def _status(self, rank: int) -> tuple[int, int]:
-        count, stage = map(int, (self._board.read(self._key(rank)) or b"0 0").split())
+        count, stage = map(int, (self._board.read(f"{self._name}/{rank}") or b"0 0").split())
         return count, stage
 
     def _has(self, rank: int, step: int) -> bool:
@@ -114,15 +133,13 @@ class EvenPass:
         return rank not in self._shorter
 
     def _leave(self) -> None:
-        """Rank 0 may be the host of the board, so it is the last to go, and clears up."""
-        self._meeting.passes = self._passes + 1
+        """Rank 0 may be the host of the board, so it is the last to go."""
+        self._meeting.passes = max(self._meeting.passes, self._passes + 1)
         if self._rank:
             self._post(_GONE)
             return
         for rank in range(1, self._world_size):
             self._wait(rank, lambda: self._status(rank)[1] == _GONE or None)  # noqa: B023
-        for rank in range(self._world_size):
-            self._board.remove(self._key(rank))
 
     def _wait(self, rank: int, ask: Callable[[], T | None]) -> T:
         waited, nap = 0.0, 0.0001
@@ -130,7 +147,7 @@ class EvenPass:
             if waited > self._timeout:
                 raise WorkerTimeoutError(
                     f"even_ranks waited {self._timeout:g} seconds for rank {rank}. Every rank has "
-                    "to make its loaders in the same order, and loop over this one."
+                    "to make its loaders in the same order, and to loop over this one as often."
                 )
             began = time.monotonic()
             time.sleep(nap)

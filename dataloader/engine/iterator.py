@@ -206,8 +206,9 @@ class BatchIterator(Iterator[Any]):
             )
         if skipped is not None and self._dropped:
             raise RuntimeError(
-                f"drop_last has left out all {self._dropped} items of the epoch, since no worker "
-                "had enough for a batch. Use fewer workers or smaller batches."
+                f"drop_last has left out all {self._dropped} items that this loader had in the "
+                "epoch, since no worker had enough for a batch. Use fewer workers or smaller "
+                "batches, or even_ranks=True if only some ranks have too few."
             )
         raise StopIteration
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from dataloader.data.ranks import find_ranks
-from dataloader.data.samplers import count_batches
 from dataloader.engine import tasks
 from dataloader.engine.config import Config
 from dataloader.inspection.trail import describe_sequence
@@ -14,7 +13,7 @@ from dataloader.resume.position import Layout
 from dataloader.seeding.catalog import FEW, held_by
 from dataloader.seeding.generators import global_rngs, require_rng
 from dataloader.worker.gather import is_subset
-from dataloader.worker.managed import ManagedStream, Seat
+from dataloader.worker.managed import ManagedStream
 
 
 def layout_of(config: Config) -> Layout:
@@ -32,19 +31,6 @@ def layout_of_version_1(config: Config) -> Layout:
 
 def ranks_of(config: Config) -> tuple[int, int]:
     return config.ranks or find_ranks() or (0, 1)
-
-
-def count_stream_batches(config: Config, length: int) -> int:
-    """This rank's, of a stream of `length` items. Each worker of a pipe has its own last batch."""
-    job, (rank, world_size) = config.job, ranks_of(config)
-    counts = [length]
-    if isinstance(job.dataset, ManagedStream):
-        # No rank has more than the first.
-        seats = Seat(
-            0 if config.even_ranks else rank, world_size, 0, job.num_workers or 1
-        ).of_rank()
-        counts = [n for n in map(job.dataset.count_for, seats) if n is not None] or counts
-    return sum(count_batches(count, job.batch_size or 1, job.drop_last) for count in counts)
 
 
 def _layout_of(config: Config, describe: Callable[[Any], str]) -> Layout:

@@ -93,7 +93,7 @@ class Planner:
         if history.loaded:
             return history
         if (latest := history.latest) is not None:
-            if self._length[0] is not latest:
+            if self._length[0] is not latest and not latest.refitted:
                 self._length = latest, length_of(config.length)
             latest = Progress(**vars(latest))
             position, latest.pending = latest.position, None if latest.recording else latest.pending

@@ -36,8 +36,9 @@ def from_all_ranks(histories: list[History], config: Config, layout: Layout) -> 
     if not is_same_world:
         own = _deal_again(histories, lead, config, layout)
     if layout.stream and layout.world_size > 1 and _epoch_of(own) == _epoch_of(lead):
-        # A rank that has nothing left must not go on to the next epoch alone.
-        own = _standing(own, Standing.OPEN)._replace(upcoming=Upcoming.ONLY_REST)
+        # A rank that has nothing left must not go on to the next epoch alone. Even ranks agree on it.
+        upcoming = Upcoming.REST_OR_NEXT if config.even_ranks else Upcoming.ONLY_REST
+        own = _standing(own, Standing.OPEN)._replace(upcoming=upcoming)
         own = own._replace(next_epoch=lead.next_epoch, chosen=lead.chosen)
     return from_one_rank(own, config, layout)
 
@@ -117,9 +118,9 @@ def _deal_again(histories: list[History], lead: History, config: Config, layout:
         former += (workers := _workers_of(history, progress.epoch))
         if history.latest and history.latest.epoch == progress.epoch:
             lineages += history.latest.lineages
-            keys = [worker.key for worker in workers] + [progress.shared_seed or 0] * (
-                history is lead
-            )
+            keys = [worker.key for worker in workers]
+            if history is lead:  # whose steps before the split all go on with
+                keys.append(progress.shared_seed or 0)
             lineages += [(history.origins, keys)] if history.origins else []
     arrangement = Arrangement(
         config.shuffle, bool(config.job.skip_errors), progress.released, progress.rest

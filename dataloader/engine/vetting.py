@@ -283,6 +283,11 @@ class Vetting:
                 raise shortfall_error()
         for place, mark in notes.shared.items():
             if (other := self._meet(place, mark)) and mark.agrees(other, strict=True) is False:
+                if place.startswith("records"):
+                    raise DisagreementError(
+                        "the workers read different items before the pipe is split: an error that "
+                        "skip_errors covers has cut a shard short in only some of them."
+                    )
                 raise DisagreementError(
                     "the workers read different items before the pipe is split, so sharing them "
                     "out would lose some. Draw the numbers that decide from sample_rng(), or set "

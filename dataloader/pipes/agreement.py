@@ -63,3 +63,9 @@ def check_list(run: Run, items: Any) -> None:
     """Only a hook can have made a list differ between workers."""
     if _is_shared(run) and run.setting and run.setting.job.worker_init_fn and not any(run.laps):
         _report_shared(run, "items", Trail([items if type(items) is range else list(items)]), "end")
+
+
+def check_count(run: Run, shard: object, records: int) -> None:
+    """With `skip_errors`, an error in one worker alone would cut the shard short there."""
+    if run.shared and run.setting and run.setting.job.skip_errors and _is_shared(run):
+        _report_shared(run, "records", Trail([records]), hash(shard))

@@ -9,7 +9,8 @@ from dataloader.pipes.batching import Bucket
 from dataloader.pipes.deals import Terms
 from dataloader.pipes.flattening import FlatMap
 from dataloader.pipes.handover import Former, Handover, refusal
-from dataloader.pipes.mapping import Select
+from dataloader.pipes.limits import Quota
+from dataloader.pipes.mapping import Map, Select
 from dataloader.pipes.packing import Pack
 from dataloader.pipes.sharding import Shard
 from dataloader.pipes.shuffling import Shuffle
@@ -61,6 +62,18 @@ def outline(pipe: Step, *, may_skip: bool) -> str:
     sizes = [step.sizes for step in pipe.walk() if isinstance(step, IterableSource)]
     text = f", sizes with checksum {digest(sizes):08x}" if any(sizes) else ""
     return text + ", skip_errors" * (may_skip and splitting.depends_on_skipping(pipe))
+
+
+def count_left(
+    pipe: Step, arrangement: Arrangement, seat: Seat, steps: dict[str, StepState]
+) -> int:
+    step, worker, held = arrange(pipe, arrangement), Former(seat, 0, steps), 0
+    while isinstance(step, Map | Shuffle):
+        held += len(worker.buffer) + sum(len(lot.addresses) for lot in worker.backlog())
+        step, worker = step.source, worker.input()
+    if isinstance(step, Quota):
+        return held + step.left(worker)
+    return held + len(worker.buffer) + (splitting.count_for(pipe, seat) or 0)
 
 
 def deal_again(

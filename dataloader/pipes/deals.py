@@ -42,6 +42,10 @@ class DealState(NamedTuple):
     frontier: int = 0
     released: bool = False
 
+    def start(self) -> tuple[int, int]:
+        """The lap and the index of a list from which the worker's own share goes on."""
+        return max((self.lap, self.place), (self.frontier_lap, self.frontier))
+
 
 def shared(run: Run, setting: Setting) -> Run:
     """The input of the point of sharding."""
@@ -94,7 +98,7 @@ class ListDeal(Deal):
         if run.lap > counters[0]:
             counters[:2] = run.lap, 0
         state = DealState(*counters)
-        lap, start = max(state[:2], state[2:4])
+        lap, start = state.start()
         if lap != run.lap:
             return
         if self._coming and self._coming[0] == lap:
@@ -103,7 +107,10 @@ class ListDeal(Deal):
             seat = self.seat(setting.seat)
             coming = self._shares(seat, state, lap, self._to_ranks(seat))
         self._coming = lap + 1, coming
-        for index in shares.between(next(coming), start, len(items)):
+        share = next(coming)
+        for index in shares.between(
+            [range(len(items))] if run.is_undealt else share, start, len(items)
+        ):
             counters[1] = index + 1
             yield index, items[index]
 
@@ -144,7 +151,7 @@ class ListDeal(Deal):
 
     def hand_over(self, handover: Handover) -> None:
         states, sizes = list(map(self._state_of, handover.former)), self._source.sizes
-        frontier = max(max(state[:2], state[2:4]) for state in states)
+        frontier = max(state.start() for state in states)
         left, readers = len(self._source.iterable) - frontier[1], handover.seats[0].readers
         are_few = handover.shards is not None and left <= _FEW * readers
         if frontier[1] and (sizes or are_few):  # the rest of the lap joins the open shards
@@ -172,7 +179,7 @@ class ListDeal(Deal):
         length, end = len(self._source.iterable), frontier[0] + bool(frontier[1])
         by_rank = itertools.tee(self._to_ranks(self.seat(workers[0].seat)), len(workers))
         for former, state, hands in zip(workers, states, by_rank, strict=True):
-            first, start = max(state[:2], state[2:4])
+            first, start = state.start()
             coming = self._shares(self.seat(former.seat), state, first, hands)
             for lap, share in zip(range(first, end), coming, strict=False):
                 stop = frontier[1] if lap == frontier[0] else length
@@ -187,7 +194,8 @@ class StreamDeal(Deal):
     """
 
     def produce(self, run: Run, setting: Setting) -> Pairs:
-        state, seat = run.state(*self._at_start), self.seat(setting.seat)
+        state = run.state(*self._at_start)
+        seat = Seat(0, 1, 0, 1) if run.is_undealt else self.seat(setting.seat)
         counters, backlog = state.counters, state.missing
         if run.lap < counters[0]:
             return

@@ -37,6 +37,7 @@ class FlatMap(Calling, Holding):
             for inner in expand(*pair, counters[0]):
                 counters[0] += 1
                 yield inner
+            agreement.check_count(run, pair[0], counters[0])
             if is_sized:
                 records, size = counters[1:] or (0, 0)
                 counters[1:] = records + counters[0], size + self.size_of_input(pair[0], run.path)
@@ -64,8 +65,10 @@ class FlatMap(Calling, Holding):
                     enter(scope)
             except Exception as error:
                 place = f"record {number + 1} of {name_shard(item)}"
-                if may_skip and self.skip(run, error, f"the rest from {place} in {self!r}"):
+                if may_skip and self._skips(run, error, place):
                     return
+                if not may_skip:
+                    add_note(error, "Resuming needs this shard as it was, to fill a buffer again.")
                 add_note(error, f"Raised in the pipe's step {self!r}, at {place}.")
                 raise
             if number + 1 < start:
@@ -75,6 +78,18 @@ class FlatMap(Calling, Holding):
                 )
 
         return expand
+
+    def _skips(self, run: Run, error: Exception, place: str) -> bool:
+        if not (run.shared and run.setting and run.setting.seat.ranks > 1):
+            return self.skip(run, error, f"the rest from {place} in {self!r}")
+        # If only this rank skipped records, it would get the wrong ones of all later shards.
+        if isinstance(error, run.setting.job.skip_errors):
+            add_note(
+                error,
+                "It is not skipped, since the reader comes before the point of sharding and the "
+                "other ranks may not get this error. Remove the shard, or catch the error.",
+            )
+        return False
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         wanted, found, expand = group(addresses), {}, self._expander(run, may_skip=False)

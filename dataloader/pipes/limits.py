@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dataloader.data.samplers import check_count
 from dataloader.errors import shortfall_error
@@ -12,7 +12,7 @@ from dataloader.pipes.step import Step
 from dataloader.resume.bundles import Bundle
 from dataloader.worker.managed import Seat
 
-_PATIENCE = 4  # a worker gives up once it has been dealt so many times the whole source in vain
+_PATIENCE = 4  # laps for each worker: by then, one has been dealt the whole source so many times
 
 
 class Take(Step):
@@ -49,6 +49,10 @@ class Quota(Take):
             return int(counters[1])
         return (seat if self.by_rank else seat.alone()).share_of(self.count)
 
+    def left(self, worker: Former) -> int:
+        given = worker.counters[0] if worker.counters else 0
+        return self.due(worker.seat, worker.counters) - int(given)
+
     def produce(self, run: Run) -> Pairs:
         assert run.setting is not None
         counters, seat = run.state(0).counters, run.setting.seat
@@ -65,15 +69,21 @@ class Quota(Take):
     def hand_over(self, handover: Handover) -> None:
         if handover.is_repeated:
             raise refusal(f"take({self.count})", "is followed by repeat()")
-        left = sum(self.due(f.seat, f.counters) - sum(f.counters[:1]) for f in handover.former)
+        left = sum(map(self.left, handover.former))
         for steps, seat in zip(handover.states, handover.seats, strict=True):
             steps[handover.path] = (0, seat.share_of(left)), Bundle()
         self.source.hand_over(handover.input())
 
 
-class Repeat(Step):
-    """The counters are the lap, whether it has had an item, and maybe a lap to go on to anyway."""
+class RepeatState(NamedTuple):
+    lap: int = 0
+    has_item: bool = False
+    handed_over: int = 0
+    """The laps before this one were begun on another layout, so they may well be empty."""
+    is_undealt: bool = False
 
+
+class Repeat(Step):
     splits_with_inputs = True
     readers = 1
     """Set on the loader's copy. With many workers and few shards, most laps have none for one."""
@@ -99,17 +109,23 @@ class Repeat(Step):
         )
 
     def produce(self, run: Run) -> Pairs:
-        counters, idle = run.state(0, False).counters, 0
-        patience = _PATIENCE * self.readers if self.readers > 1 else 1
-        while self.times is None or counters[0] < self.times:
-            inner = self._lap(run, lap := counters[0])
-            for address, item in self.source.open(inner):
+        """A worker that is dealt nothing for too long reads a whole lap by itself.
+
+        That shows each item once more, and if there is none, the pipe ends and does not spin.
+        """
+        counters, idle = run.state(*RepeatState()).counters, 0
+        while (state := RepeatState(*counters)).lap != self.times:
+            lap, inner = state.lap, self._lap(run, state.lap)
+            for address, item in self.source.open(
+                replace(inner, is_undealt=True) if state.is_undealt else inner
+            ):
                 counters[1] = True
                 yield (lap, address), item
-            idle = 0 if counters[1] or lap < sum(counters[2:]) else idle + 1
-            if self.times is None and idle == patience:
-                return  # else it would spin for ever
-            counters[:2] = lap + 1, False
+            is_idle = self.times is None and not counters[1] and lap >= state.handed_over
+            if is_idle and (state.is_undealt or self.readers == 1):
+                return
+            idle = idle + 1 if is_idle else 0
+            counters[:] = lap + 1, False, state.handed_over, idle == _PATIENCE * self.readers
             self.source.restart(inner)
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
@@ -126,12 +142,15 @@ class Repeat(Step):
         return self.source.size_of(address[1], f"{path}.0")
 
     def inside(self, former: Former) -> Former:
-        return former.input()._replace(lap=self._number(former.lap, sum(former.counters[:1])))
+        return former.input()._replace(
+            lap=self._number(former.lap, RepeatState(*former.counters).lap)
+        )
 
     def hand_over(self, handover: Handover) -> None:
         """All go back to the earliest lap, and find nothing in those that have been read."""
-        places = [(former.lap, *(former.counters or (0, False))) for former in handover.former]
-        latest = max(max(lap + 1, sum(until)) for _, lap, _, *until in places)
-        handover.set_counters(min(places)[1], False, latest)
+        states = [RepeatState(*former.counters) for former in handover.former]
+        _, first = min((f.lap, state.lap) for f, state in zip(handover.former, states, strict=True))
+        end = max(max(state.lap + 1, state.handed_over) for state in states)
+        handover.set_counters(*RepeatState(first, handed_over=end))
         inside = list(map(self.inside, handover.former))
         self.source.hand_over(replace(handover, former=inside, is_repeated=True))

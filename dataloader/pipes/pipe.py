@@ -140,6 +140,9 @@ class IterDataPipe(Step, ManagedStream[T_co]):
     def count_for(self, seat: Seat) -> int | None:
         return splitting.count_for(self, seat)
 
+    def count_left(self, arrangement: Arrangement, seat: Seat, steps: dict[str, StepState]) -> int:
+        return arranging.count_left(self, arrangement, seat, steps)
+
     def deal_outline(self, *, may_skip: bool) -> str:
         return arranging.outline(self, may_skip=may_skip)
 

@@ -74,6 +74,8 @@ class Run:
     """`laps` as one number: how often the step has been through its items."""
     lap_count: int | None = 1
     """How often it will have been in the end. None is for ever."""
+    is_undealt: bool = False
+    """Whether the worker gets all items of this lap, and not only its share."""
 
     def input(self, number: int = 0) -> "Run":
         return replace(self, path=f"{self.path}.{number}")

@@ -2,6 +2,7 @@
 
 from dataloader.data import huggingface, webdataset
 from dataloader.inspection.reach import Reach, walk_from
+from dataloader.pipes.joining import Zip
 from dataloader.pipes.limits import Quota, Take
 from dataloader.pipes.mapping import Map
 from dataloader.pipes.sharding import Shard
@@ -79,7 +80,13 @@ def counted_take(step: Step) -> Take | None:
     """The `take` that gives a pipe its length."""
     while isinstance(step, Map | Shuffle):
         step = step.source
-    return step if isinstance(step, Take) and step.source.is_endless() else None
+    return step if isinstance(step, Take) and _never_ends(step.source) else None
+
+
+def _never_ends(step: Step) -> bool:
+    if isinstance(step, Zip):
+        return all(map(_never_ends, step.sources))
+    return step.is_endless() or (step.splits_with_inputs and any(map(_never_ends, step.inputs())))
 
 
 def count_for(pipe: Step, seat: Seat) -> int | None:

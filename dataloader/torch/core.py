@@ -6,7 +6,7 @@ from typing import Any
 
 from dataloader.core import LoaderCore
 from dataloader.engine.config import Config
-from dataloader.engine.layout import count_stream_batches
+from dataloader.engine.lengths import count_stream_batches
 from dataloader.options import Extras
 from dataloader.torch import accelerate_pipes, installs
 from dataloader.torch.planner import TorchPlanner
@@ -34,7 +34,7 @@ class TorchCore(LoaderCore):
 
     def count_batches(self, loader: Any) -> int:
         config = accelerate_pipes.read_for_all(self.config(loader))
-        return count_stream_batches(config, len(loader.dataset))
+        return count_stream_batches(config, self.planner.history, len(loader.dataset))
 
     def drop_iterator(self) -> None:
         self.close()

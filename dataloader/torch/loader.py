@@ -14,6 +14,7 @@ from dataloader.resume import format
 from dataloader.torch.core import TorchCore, keep_iterator
 from dataloader.torch.iterator import TorchIterator, iterate
 from dataloader.torch.private import EndlessSampler
+from dataloader.worker.managed import ManagedStream
 
 
 class _Option:
@@ -24,6 +25,16 @@ class _Option:
 
     def __get__(self, loader: Any, owner: type) -> Any:
         return getattr(Extras if loader is None else loader._loader_core.extras, self._name)
+
+
+class _PipeSampler(EndlessSampler, data.DistributedSampler):  # type: ignore[misc, valid-type]
+    """A pipe is split among ranks already. Lightning sees that by this class, and adds no other."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __len__(self) -> int:
+        raise TypeError("a pipe has no indices")
 
 
 class DataLoader(loader.DataLoader[T_co], data.DataLoader[T_co]):
@@ -89,7 +100,7 @@ class DataLoader(loader.DataLoader[T_co], data.DataLoader[T_co]):
 
     def _default_sampler(self, shuffle: bool | None) -> Any:
         if is_stream(self.dataset):
-            return EndlessSampler()
+            return _PipeSampler() if isinstance(self.dataset, ManagedStream) else EndlessSampler()
         if shuffle:
             return data.RandomSampler(self.dataset, generator=self.generator)
         return data.SequentialSampler(self.dataset)

@@ -28,6 +28,12 @@ class StoreBoard:
     def read(self, key: str) -> bytes | None:
         return self._store.get(key) if self._store.check([key]) else None
 
+    def lower(self, key: str, number: int) -> bool:
+        found = b""
+        while not found or int(found) > number:
+            found = self._store.compare_set(key, found.decode(), str(number))
+        return int(found) == number
+
     def remove(self, key: str) -> None:
         self._store.delete_key(key)
 

@@ -136,6 +136,10 @@ class ManagedStream(IterableDataset[T_co]):
         """How many items a worker gets in an epoch, if that is known."""
         raise NotImplementedError
 
+    def count_left(self, arrangement: Arrangement, seat: Seat, steps: dict[str, StepState]) -> int:
+        """How many items a worker has yet to give, at most. It needs a `count_for`."""
+        raise NotImplementedError
+
     def deal_outline(self, *, may_skip: bool) -> str:
         """What `outline` leaves out: it differs between streams that are dealt out differently."""
         raise NotImplementedError

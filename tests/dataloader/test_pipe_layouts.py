@@ -152,6 +152,19 @@ def test_repeat_shows_the_documents_of_unequal_shards_about_equally_often(sized)
     assert len(seen) == 125 and min(seen.values()) >= 190 and max(seen.values()) <= 210
 
 
+@pytest.mark.parametrize("sized", [False, True])
+@pytest.mark.parametrize("source", [list, collections.deque])
+def test_mix_keeps_a_source_most_of_whose_shards_give_nothing(source, sized):
+    shards = IterableWrapper(source((n, 20) for n in range(100, 109)), size=len if sized else None)
+    sparse = shards.filter(lambda shard: shard[0] == 104).flat_map(documents).repeat()
+    pipe = corpus([50] * 8).repeat().mix(sparse).take(8000)
+    head, states = run(pipe, 4, steps=9, size=100, seed=0)
+    tail, _ = run(pipe, 4, 0, states, size=100, seed=0)
+    whole, _ = run(pipe, 4, size=100, seed=0)
+    assert [first + second for first, second in zip(head, tail, strict=True)] == whole
+    assert all(0.45 < share_of_second(part) < 0.55 for part in whole)
+
+
 def test_an_endless_pipe_of_nothing_ends():
     for pipe in (IterableWrapper([]), corpus([0, 0, 0]), corpus([3]).filter(lambda _: False)):
         assert run(pipe.repeat(), 2, 2)[0] == [[], []]

@@ -1,5 +1,7 @@
 """A pipe gives what was asked for, or says why not."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -35,6 +37,26 @@ def test_take_after_an_endless_repeat_gives_a_length(rank, ranks, workers, drop_
     with as_rank(rank, ranks):
         loader = dl.DataLoader(pipe, 8, num_workers=workers, drop_last=drop_last)
         assert len(pipe) == 100 and len(loader) == sum(1 for _ in loader)
+
+
+@pytest.mark.parametrize(("workers", "size"), [(3, 8), (4, 8), (2, 16)])
+def test_the_length_covers_an_epoch_that_goes_on_with_another_layout(workers, size):
+    pipe = IterableWrapper(range(7)).repeat().take(240).shuffle(buffer_size=9)
+    first, second = (
+        dl.DataLoader(pipe, 8, num_workers=2),
+        dl.DataLoader(pipe, size, num_workers=workers),
+    )
+    list(itertools.islice(first, 5))
+    whole = len(second)
+    second.load_state_dict(first.state_dict())
+    length, rest = len(second), sum(1 for _ in second)
+    assert length == max(5 + rest, whole) and len(second) == whole
+
+
+def test_take_after_a_zip_of_endless_pipes_gives_a_length():
+    endless = IterableWrapper(range(7)).repeat()
+    loader = dl.DataLoader(endless.zip(endless).map(sum).take(50), 8, num_workers=2)
+    assert len(loader) == sum(1 for _ in loader) == 8
 
 
 def test_other_pipes_have_no_length_and_are_true():
@@ -81,6 +103,24 @@ def test_skip_errors_leaves_out_the_rest_of_a_shard(pipe, caplog):
     (message,) = caplog.messages
     assert "record 4 of 'data/b.jsonl'" in message and "cut off" in message
     check_resuming(make, epochs=1)
+
+
+def test_an_error_that_only_some_readers_get_is_not_skipped_before_the_split():
+    def fails_in_one(shard):
+        yield from range(5)
+        if dl.get_worker_info().id and shard == "data/c.jsonl":
+            raise EOFError
+
+        yield 5
+
+    pipe = SHARDS.flat_map(fails_in_one).sharding_filter()
+    loader = dl.DataLoader(pipe, num_workers=2, prefetch_factor=1, skip_errors=EOFError)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(RuntimeError, match="different items"):
+        list(loader)
+    with as_rank(0, 2), pytest.raises(EOFError, match="other ranks may not get this error"):
+        load(SHARDS.flat_map(read).sharding_filter(), skip_errors=EOFError)
 
 
 def test_a_shard_that_has_become_shorter_is_noticed_on_resuming():

@@ -48,6 +48,10 @@ def test_ranks_resume_together_also_while_one_repeats(ranks):
     assert [rank["resumed"] for rank in ranks] == [[[1, 5, 6]] * 3 + [[4, 2, 6]] * 3] * 3
 
 
+def test_a_pass_that_was_left_does_not_disturb_the_next(ranks):
+    assert [rank["again"] for rank in ranks] == [[2, 6]] * 3
+
+
 def test_a_rank_without_batches_can_borrow_a_large_one(ranks):
     assert [rank["large"] for rank in ranks] == [[sum(range(3_000_000))]] * 3
 

@@ -167,6 +167,11 @@ def test_a_pipe_refuses_a_pipeline_that_every_rank_would_read_whole(shards, monk
     monkeypatch.setenv("RANK", "1")
     with pytest.raises(ValueError, match=r"same items.*split_by_node"):
         list(dataloader.DataLoader(IterableWrapper(shuffled_by_epoch(shards))))
+    unsplit = wds.WebDataset(shards, shardshuffle=False, nodesplitter=None)
+    with pytest.raises(ValueError, match=r"same items.*split_by_node"):
+        list(dataloader.DataLoader(IterableWrapper(unsplit)))
+    own = wds.WebDataset(shards, shardshuffle=False, nodesplitter=lambda urls: list(urls)[1::2])
+    assert len(list(dataloader.DataLoader(IterableWrapper(own.map(label))))) == SIZE // 2
     pipeline = shuffled_by_epoch(shards)
     pipeline.pipeline.insert(2, wds.split_by_node)
     assert len(list(dataloader.DataLoader(IterableWrapper(pipeline)))) == SIZE // 2

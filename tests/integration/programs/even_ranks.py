@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import time
 from pathlib import Path
 
 import datasets
@@ -70,6 +71,27 @@ def resume_at(step, pick):
     return [len(head), len(train(loader)), len(train(loader))]
 
 
+def roll_back():
+    """With no collective in a step, and a late rank whose last pass went further."""
+    loader = dataloader.DataLoader(pipe(), 4, even_ranks=True)
+    list(itertools.islice(batches := iter(loader), 4))
+    state = loader.state_dict()
+    next(batches)
+    loader.load_state_dict(state)
+    distributed.barrier()
+    time.sleep(distributed.get_rank() == 0)
+    return len(list(loader))
+
+
+def look_and_begin_again():
+    loader = dataloader.DataLoader(pipe(), 4, even_ranks=True)
+    time.sleep(distributed.get_rank() > 0)
+    next(iter(loader))
+    batches = iter(loader)
+    distributed.barrier()
+    return len(train(batches))
+
+
 def wait_in_vain():
     loader = dataloader.DataLoader(pipe(), 4, num_workers=1, timeout=3, even_ranks=True)
     try:
@@ -93,6 +115,7 @@ def main(folder):
         results["installed"] = train(torch.utils.data.DataLoader(pipe(), 4))
     picks = [list, lambda states: states[distributed.get_rank()], lambda states: states[0]]
     results["resumed"] = [resume_at(step, pick) for step in (1, 4) for pick in picks]
+    results["again"] = [roll_back(), look_and_begin_again()]
     results["large"] = borrow_a_large_batch()
     results["alone"] = wait_in_vain()
     distributed.barrier()
