@@ -36,7 +36,7 @@ def from_all_ranks(histories: list[History], config: Config, layout: Layout) -> 
     if not is_same_world:
         own = _deal_again(histories, lead, config, layout)
     if layout.stream and layout.world_size > 1 and _epoch_of(own) == _epoch_of(lead):
-        # A rank that has nothing left must not go on to the next epoch alone. Even ranks agree on it.
+        # A rank with nothing left must not go on to the next epoch alone. Even ranks never do.
         upcoming = Upcoming.REST_OR_NEXT if config.even_ranks else Upcoming.ONLY_REST
         own = _standing(own, Standing.OPEN)._replace(upcoming=upcoming)
         own = own._replace(next_epoch=lead.next_epoch, chosen=lead.chosen)

@@ -27,7 +27,7 @@ class _Option:
         return getattr(Extras if loader is None else loader._loader_core.extras, self._name)
 
 
-class _PipeSampler(EndlessSampler, data.DistributedSampler):  # type: ignore[misc, valid-type]
+class _PipeSampler(EndlessSampler, data.DistributedSampler):
     """A pipe is split among ranks already. Lightning sees that by this class, and adds no other."""
 
     def __init__(self) -> None:

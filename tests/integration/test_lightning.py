@@ -146,3 +146,4 @@ def test_two_processes_share_the_samples_keep_our_options_and_resume(tmp_path):
     assert orders[0] != orders[1] != orders[2]
     assert len(set(joined(step["noise"] for step in steps))) == 3 * 48
     assert [rank["steps"] for rank in resumed] == [rank["steps"][8:] for rank in whole]
+    assert reports(tmp_path, "pipe") == [[0, 4, 8] * 2, [12] * 6]

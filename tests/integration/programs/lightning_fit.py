@@ -6,6 +6,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from dataloader.pipes import IterableWrapper
 from dataloader.torch import DataLoader
 from tests.integration.programs.common import Noisy, report
 
@@ -56,6 +57,10 @@ def main(folder):
             "options": [used.seed, used.max_restarts, used.persistent_workers],
         }
         report(folder, name, {"steps": model.steps, "loader": rebuilt})
+    shards = IterableWrapper([range(12), range(12, 16)])
+    loader = DataLoader(shards.flat_map(iter).map(Noisy().__getitem__), 4, even_ranks=True)
+    make_trainer(folder, devices=2, strategy="ddp", max_epochs=2).fit(model := Recorder(), loader)
+    report(folder, "pipe", [step["index"][0] for step in model.steps])
 
 
 if __name__ == "__main__":
