@@ -67,5 +67,5 @@ def check_list(run: Run, items: Any) -> None:
 
 def check_count(run: Run, shard: object, records: int) -> None:
     """With `skip_errors`, an error in one worker alone would cut the shard short there."""
-    if run.shared and run.setting and run.setting.job.skip_errors and _is_shared(run):
+    if run.setting and run.setting.job.skip_errors and _is_shared(run):
         _report_shared(run, "records", Trail([records]), hash(shard))

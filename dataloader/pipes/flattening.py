@@ -37,7 +37,8 @@ class FlatMap(Calling, Holding):
             for inner in expand(*pair, counters[0]):
                 counters[0] += 1
                 yield inner
-            agreement.check_count(run, pair[0], counters[0])
+            if run.shared:
+                agreement.check_count(run, pair[0], counters[0])
             if is_sized:
                 records, size = counters[1:] or (0, 0)
                 counters[1:] = records + counters[0], size + self.size_of_input(pair[0], run.path)
@@ -58,7 +59,7 @@ class FlatMap(Calling, Holding):
             try:
                 make = functools.partial(self.fn, item)
                 records = enumerate(runner.iterate(plain, make, of_item=True) if runner else make())
-                for number, _ in itertools.islice(records, start):  # noqa: B007
+                for number, _ in itertools.islice(records, start) if start else ():  # noqa: B007
                     pass
                 for number, record in records:
                     yield (address, number), record

@@ -43,6 +43,12 @@ class Pack(Holding):
                     f'pack({length}) met a sequence of {size} tokens. Pass overflow="split" to '
                     "let it go on in the next row, or make the rows longer."
                 )
+            if size < room and not start:  # the usual case. The next item may reuse the buffer
+                if size:
+                    places.append((address, 0, size))
+                    pieces.append(tokens.copy())
+                    room -= size
+                continue
             while (left := size - start) > 0:
                 if split or left <= room:
                     stop = start + min(left, room)
@@ -50,7 +56,7 @@ class Pack(Holding):
                     pieces.append(tokens[start:stop])
                     room, start = room - (stop - start), stop
                     if room:
-                        pieces[-1] = pieces[-1].copy()  # the next item may come in the same buffer
+                        pieces[-1] = pieces[-1].copy()
                         break
                 state.hold((address, item) if start < size else None)
                 counters[0] = start if start < size else 0

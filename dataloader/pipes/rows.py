@@ -1,6 +1,5 @@
 """The items that `pack` takes, and the rows that it makes of their pieces."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -84,11 +83,12 @@ def make_row(pieces: list[Piece], counting: np.ndarray, pad_value: PadValue) -> 
         unknown = sorted(pad_value.keys() - row.keys())
         raise ValueError(f"pad_value names {unknown}, but the items have the fields {list(row)}.")
     ids = counting[1 : len(sizes) + 1].repeat(sizes)
-    added = {"segment_ids": ids, "positions": np.concatenate([counting[:size] for size in sizes])}
-    if room := len(counting) - 1 - len(ids):
-        values = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(row, pad_value)
-        return {n: _padded(array, room, n, values.get(n, 0)) for n, array in (row | added).items()}
-    return row | added
+    row["segment_ids"], row["positions"] = ids, np.concatenate([counting[:n] for n in sizes])
+    if not (room := len(counting) - 1 - len(ids)):
+        return row
+    own = [name for name in row if name not in _ADDED]
+    values = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(own, pad_value)
+    return {name: _padded(array, room, name, values.get(name, 0)) for name, array in row.items()}
 
 
 def _columns(pieces: list[Piece]) -> dict[str, list[np.ndarray]]:
@@ -103,8 +103,10 @@ def _columns(pieces: list[Piece]) -> dict[str, list[np.ndarray]]:
 
 
 def _join(arrays: list[np.ndarray], name: str) -> np.ndarray:
-    with contextlib.suppress(TypeError):  # the dtypes differ
+    try:  # which is faster than `suppress`
         return np.concatenate(arrays, casting="no")
+    except TypeError:  # the dtypes differ
+        pass
     try:
         return np.concatenate(arrays, dtype=common_dtype(arrays), casting="unsafe")
     except RoundingError as error:
