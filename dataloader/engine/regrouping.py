@@ -119,7 +119,7 @@ def _deal_again(histories: list[History], lead: History, config: Config, layout:
         if history.latest and history.latest.epoch == progress.epoch:
             lineages += history.latest.lineages
             keys = [worker.key for worker in workers]
-            if history is lead:  # whose steps before the split all go on with
+            if history is lead:  # all ranks go on with its steps before the split
                 keys.append(progress.shared_seed or 0)
             lineages += [(history.origins, keys)] if history.origins else []
     arrangement = Arrangement(

@@ -22,7 +22,7 @@ from dataloader.resume.bundles import Bundle
 from dataloader.worker.managed import Seat, Setting
 
 _UNFAIR = 1.05  # times a worker's fair share
-_FEW = 64  # shards for each worker. With more, one shard does not upset the balance.
+_FEW = 512  # shards for each rank. With more, one shard does not upset the balance.
 
 
 class Terms(NamedTuple):
@@ -71,10 +71,8 @@ class Deal:
         raise NotImplementedError
 
     def _advise_on_count(self, run: Run, setting: Setting, count: int) -> None:
-        if (
-            run.lap_count
-            and count * run.lap_count < (readers := self.seat(setting.seat).readers) > 1
-        ):
+        readers = self.seat(setting.seat).readers
+        if run.lap_count and readers > max(count * run.lap_count, 1):
             setting.advise(
                 f"The pipe has fewer items at its point of sharding than the {readers} workers "
                 "that share them, so some have nothing to do. Use more source items, fewer "
@@ -107,10 +105,8 @@ class ListDeal(Deal):
             seat = self.seat(setting.seat)
             coming = self._shares(seat, state, lap, self._to_ranks(seat))
         self._coming = lap + 1, coming
-        share = next(coming)
-        for index in shares.between(
-            [range(len(items))] if run.is_undealt else share, start, len(items)
-        ):
+        share, whole = next(coming), range(len(items))
+        for index in shares.between([whole] if run.is_undealt else share, start, len(items)):
             counters[1] = index + 1
             yield index, items[index]
 
@@ -121,11 +117,8 @@ class ListDeal(Deal):
         self, seat: Seat, state: DealState, first: int, by_rank: Iterator[shares.Hands]
     ) -> Iterator[shares.Share]:
         """A worker's, in each lap from `first` on."""
-        length, sizes, (slot, rotates, _) = (
-            len(self._source.iterable),
-            self._source.sizes,
-            self._terms,
-        )
+        length, sizes = len(self._source.iterable), self._source.sizes
+        slot, rotates = self._terms.first_slot, self._terms.rotates
         if state.released:
             return itertools.repeat(shares.in_turn(length, seat, 0, 0, rotates=False))
         if not sizes:
@@ -152,8 +145,9 @@ class ListDeal(Deal):
     def hand_over(self, handover: Handover) -> None:
         states, sizes = list(map(self._state_of, handover.former)), self._source.sizes
         frontier = max(state.start() for state in states)
-        left, readers = len(self._source.iterable) - frontier[1], handover.seats[0].readers
-        are_few = handover.shards is not None and left <= _FEW * readers
+        # All ranks must find the same frontier, so it may not depend on their own workers.
+        left, ranks = len(self._source.iterable) - frontier[1], handover.seats[0].ranks
+        are_few = handover.shards is not None and left <= _FEW * ranks
         if frontier[1] and (sizes or are_few):  # the rest of the lap joins the open shards
             frontier = frontier[0] + 1, 0
         handover.set_counters(0, 0, *frontier, handover.is_within_rank and states[0].released)
@@ -240,11 +234,8 @@ class StreamDeal(Deal):
         inside = f"{handover.path}."
         common = {p: s for p, s in handover.former[last].steps.items() if p.startswith(inside)}
         for steps, seat in zip(handover.states, handover.seats, strict=True):
-            steps |= common
-            steps[handover.path] = (
-                tuple(counters),
-                Bundle(tuple(backlog[seat.slot :: seat.readers])),
-            )
+            own = Bundle(tuple(backlog[seat.slot :: seat.readers]))
+            steps |= common | {handover.path: (tuple(counters), own)}
 
     def _counted(self, former: Former, handover: Handover) -> DealState:
         """Version 1 did not count the items here, but some steps count those that they give."""

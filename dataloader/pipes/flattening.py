@@ -107,7 +107,7 @@ class FlatMap(Calling, Holding):
         shards = self.weighed(handover)
         finished = [former.counters[1:] for former in handover.former if former.counters[1:]]
         records, size = map(sum, zip((0, 0), *finished, strict=True))
-        # With no shard finished, take the one that is furthest on for whole, unless sizes count.
+        # With no shard finished, sizes are taken to count records, unless a shard has more.
         per_size = records / size if records else max([1, *(s.lot.offset / s.size for s in shards)])
         shards = [
             s._replace(size=max(s.size - s.lot.offset / per_size, s.size / 100)) for s in shards

@@ -124,6 +124,13 @@ def test_a_ranks_share_does_not_depend_on_any_number_of_workers():
         assert shares[0] == shares[1]
 
 
+@pytest.mark.parametrize("shards", [200, 1100, 2000])
+def test_ranks_with_different_numbers_of_workers_agree_on_what_is_left(shards):
+    layouts = [(3, 0, 2, 3), (2, [0, 3], None, 500)]
+    got = through_layouts(corpus([2] * shards, sized=False), layouts)
+    assert sorted(got) == all_documents([2] * shards)
+
+
 def share_of_second(items):
     return sum(item >= 100 * 100_000 for item in items) / len(items)
 
