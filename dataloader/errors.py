@@ -89,6 +89,7 @@ def shortfall_error() -> DisagreementError:
 
 def not_split_error() -> DisagreementError:
     return DisagreementError(
-        "a source of the pipe names get_worker_info, so it was taken to split itself, but it gives "
-        "every worker all its items. Set its splits_itself to False to have the loader split it."
+        "a source of the pipe names get_worker_info or is a torch DataPipe, so it was taken to "
+        "split itself, but it gives every worker all its items. Set its splits_itself to False to "
+        "have the loader split it."
     )

@@ -13,19 +13,23 @@ from dataloader.seeding.seeds import derive, epoch_step
 from dataloader.seeding.verdicts import Verdicts
 from dataloader.worker.messages import Epoch, Job, Notes
 
-_SPLITTING_LIBRARIES = ("datasets.iterable_dataset.", "webdataset.", "torch.utils.data.datapipes.")
+_SPLITTING_LIBRARIES = "datasets.iterable_dataset.", "webdataset."
+_DATAPIPES = ("torch.utils.data.datapipes.",)  # they split only if a loader tells them to
+
+
+def _has_class_from(found: Reach, modules: tuple[str, ...]) -> bool:
+    return any(class_name(type(one.value)).startswith(modules) for one in found.objects)
 
 
 def is_known_to_split(found: Reach) -> bool:
     """Whether a stream is of a library whose streams pick their own part for each worker."""
-    return any(
-        class_name(type(one.value)).startswith(_SPLITTING_LIBRARIES) for one in found.objects
-    )
+    return _has_class_from(found, _SPLITTING_LIBRARIES)
 
 
 def seems_to_split(found: Reach) -> bool:
     """A guess from its code. Whoever acts on it has to check it while the stream runs."""
-    return is_known_to_split(found) or "get_worker_info" in found.names
+    is_named = "get_worker_info" in found.names
+    return is_named or _has_class_from(found, _SPLITTING_LIBRARIES + _DATAPIPES)
 
 
 class Seat(NamedTuple):

@@ -261,3 +261,11 @@ def test_our_streams_are_torchs_only_where_they_will_be_split():
 
 def test_a_loader_with_its_own_iterator_keeps_it(installed):
     assert not is_ours(StatefulDataLoader(Noisy(), 4, **PERSISTENT))
+
+
+def test_a_pipe_does_not_repeat_a_torch_datapipe_in_every_worker():
+    source = TorchsWrapper(range(6)).sharding_filter()
+    with pytest.raises(RuntimeError, match="splits_itself to False"):
+        list(dataloader.DataLoader(IterableWrapper(source), num_workers=2))
+    split = IterableWrapper(source, splits_itself=False)
+    assert flat(dataloader.DataLoader(split, num_workers=2)) == list(range(6))
