@@ -9,11 +9,11 @@ from dataloader.engine.config import Config
 from dataloader.inspection.trail import describe_sequence
 from dataloader.interrupts import raise_if_interrupt
 from dataloader.resume import checksums_v1
-from dataloader.resume.position import Layout
+from dataloader.resume.position import Layout, Progress
 from dataloader.seeding.catalog import FEW, held_by
 from dataloader.seeding.generators import global_rngs, require_rng
 from dataloader.worker.gather import is_subset
-from dataloader.worker.managed import ManagedStream
+from dataloader.worker.managed import Arrangement, ManagedStream
 
 
 def layout_of(config: Config) -> Layout:
@@ -31,6 +31,11 @@ def layout_of_version_1(config: Config) -> Layout:
 
 def ranks_of(config: Config) -> tuple[int, int]:
     return config.ranks or find_ranks() or (0, 1)
+
+
+def arrangement_of(config: Config, progress: Progress) -> Arrangement:
+    may_skip = bool(config.job.skip_errors)
+    return Arrangement(config.shuffle, may_skip, progress.released, progress.rest)
 
 
 def _layout_of(config: Config, describe: Callable[[Any], str]) -> Layout:

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from dataloader.data.samplers import count_batches
 from dataloader.engine.config import Config
-from dataloader.engine.layout import ranks_of
+from dataloader.engine.layout import arrangement_of, ranks_of
 from dataloader.resume.position import History, Standing, StreamPosition
-from dataloader.worker.managed import Arrangement, ManagedStream, Seat
+from dataloader.worker.managed import ManagedStream, Seat
 
 
 def count_stream_batches(config: Config, history: History, length: int) -> int:
@@ -31,11 +31,9 @@ def count_stream_batches(config: Config, history: History, length: int) -> int:
     # The epoch began on another layout, and may have more batches in all than a new one.
     if config.even_ranks or len(position.readers) != seat.workers:
         return position.batches + whole  # which is the same on all ranks
-    arrangement = Arrangement(
-        config.shuffle, bool(job.skip_errors), progress.released, progress.rest
-    )
+    arrangement = arrangement_of(config, progress)
     left = (
-        pipe.count_left(arrangement, one, reader.pipe.steps() if reader.pipe else {})
+        pipe.count_left(arrangement, one, reader.steps())
         for one, reader in zip(seat.of_rank(), position.readers, strict=True)
     )
     return max(whole, position.batches + batches(left))

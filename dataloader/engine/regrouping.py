@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from dataloader.engine.config import Config
+from dataloader.engine.layout import arrangement_of
 from dataloader.errors import CheckpointError
 from dataloader.resume.fitting import require_same
 from dataloader.resume.position import (
@@ -15,8 +16,9 @@ from dataloader.resume.position import (
     Standing,
     StreamPosition,
     Upcoming,
+    without_hooks,
 )
-from dataloader.worker.managed import Arrangement, FormerWorker, Seat, worker_key
+from dataloader.worker.managed import FormerWorker, Seat, worker_key
 
 
 def from_all_ranks(histories: list[History], config: Config, layout: Layout) -> History:
@@ -122,11 +124,8 @@ def _deal_again(histories: list[History], lead: History, config: Config, layout:
             if history is lead:  # all ranks go on with its steps before the split
                 keys.append(progress.shared_seed or 0)
             lineages += [(history.origins, keys)] if history.origins else []
-    arrangement = Arrangement(
-        config.shuffle, bool(config.job.skip_errors), progress.released, progress.rest
-    )
     seat = Seat(layout.rank, layout.world_size, 0, layout.workers)
-    states = config.job.dataset.deal_again(arrangement, former, seat)
+    states = config.job.dataset.deal_again(arrangement_of(config, progress), former, seat)
     own = next((one for one in histories if _layout(one).rank == layout.rank), None)
     reader = _reader_like(own if own and _epoch_of(own) == progress.epoch else lead, lead)
     readers = tuple(reader._replace(pipe=PipePosition(steps)) for steps in states)
@@ -169,7 +168,7 @@ def _workers_of(history: History, epoch: int) -> list[FormerWorker]:
     if not has_places:
         raise CheckpointError(f"the state of rank {saved.rank} does not have that rank's own place")
     return [
-        FormerWorker(seat, _key(progress, seat), reader.pipe.steps() if reader.pipe else {})
+        FormerWorker(seat, _key(progress, seat), reader.steps())
         for seat, reader in zip(seats, position.readers, strict=True)
     ]
 
@@ -187,11 +186,9 @@ def _reader_like(*histories: History) -> ReaderPosition:
         reader = position.of_worker(0)
         if reader.at_start is not None:
             break
-    at_start, at_end = (
-        states and {name: state for name, state in states.items() if not name.startswith("hook:")}
-        for states in (reader.at_start, reader.before.at_end)
-    )
-    before = reader.before._replace(at_end=at_end)
+    at_start, at_end = reader.at_start, reader.before.at_end
+    at_start = at_start and without_hooks(at_start)
+    before = reader.before._replace(at_end=at_end and without_hooks(at_end))
     return ReaderPosition(at_start=at_start, changed_by=reader.changed_by, before=before)
 
 

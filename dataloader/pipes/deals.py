@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from dataloader.pipes import agreement, shares
 from dataloader.pipes import handover as handovers
 from dataloader.pipes.flattening import FlatMap
-from dataloader.pipes.handover import Former, Handover, Lot, Weighed
+from dataloader.pipes.handover import Former, Handover, Lot
 from dataloader.pipes.limits import Take
 from dataloader.pipes.run import Pairs, Run
 from dataloader.pipes.shuffling import Shuffle
@@ -156,11 +156,7 @@ class ListDeal(Deal):
         if handover.shards is None and not sizes:
             handover.deal_by_count(lots)
             return
-        singles = (single for lot in lots for single in lot.singly())
-        weighed = [
-            Weighed(sizes[lot.addresses.members[0]] if sizes else 1, handover.path, lot)
-            for lot in singles
-        ]
+        weighed = handover.weigh(lots, lambda index: sizes[index] if sizes else 1)
         if handover.shards is None:
             handover.deal_by_size(weighed)
         else:

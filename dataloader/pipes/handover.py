@@ -4,7 +4,7 @@ Each step collects what it held in the former workers, and each new worker gets 
 the step's backlog. The step takes up its backlog before it reads its input.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -28,9 +28,6 @@ class Lot(NamedTuple):
     offset: int
     """How much of each is used up: records of a shard, or tokens of a sequence."""
     addresses: Bundle
-
-    def singly(self) -> Iterator["Lot"]:
-        return (self._replace(addresses=Bundle((at,))) for at in self.addresses)
 
 
 class Weighed(NamedTuple):
@@ -106,6 +103,14 @@ class Handover:
                 if (low := max(own.start, start)) < (high := min(own.stop, end)):
                     part = Bundle(lot.addresses.members[low - start : high - start])
                     backlog.setdefault(self.path, []).append(lot._replace(addresses=part))
+
+    def weigh(self, lots: list[Lot], size_of: Callable[[Address], float]) -> list[Weighed]:
+        """Each shard as a lot of its own."""
+        return [
+            Weighed(size_of(at), self.path, lot._replace(addresses=Bundle((at,))))
+            for lot in lots
+            for at in lot.addresses
+        ]
 
     def deal_by_size(self, shards: list[Weighed]) -> None:
         sizes, seat = [shard.size for shard in shards], self.seats[0]

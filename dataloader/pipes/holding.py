@@ -82,12 +82,7 @@ class Holding(Step):
 
     def weighed(self, handover: Handover) -> list[Weighed]:
         """`lots` of a step whose input gives shards."""
-        path = handover.path
-        singles = (single for lot in self.lots(handover) for single in lot.singly())
-        return [
-            Weighed(self.size_of_input(lot.addresses.members[0], path), path, lot)
-            for lot in singles
-        ]
+        return handover.weigh(self.lots(handover), lambda at: self.size_of_input(at, handover.path))
 
     def hand_over(self, handover: Handover) -> None:
         if handover.shards is None:

@@ -101,8 +101,7 @@ class Repeat(Step):
 
     def _lap(self, run: Run, lap: int) -> Run:
         return replace(
-            run,
-            path=f"{run.path}.0",
+            run.input(),
             laps=(*run.laps, lap),
             lap=self._number(run.lap, lap),
             lap_count=self.times and run.lap_count and self.times * run.lap_count,

@@ -84,6 +84,7 @@ def counted_take(step: Step) -> Take | None:
 
 
 def _never_ends(step: Step) -> bool:
+    """Unlike `is_endless`, it sees through `zip`. There, that would move the point of sharding."""
     if isinstance(step, Zip):
         return all(map(_never_ends, step.sources))
     return step.is_endless() or (step.splits_with_inputs and any(map(_never_ends, step.inputs())))

@@ -10,6 +10,8 @@ import json
 import zlib
 from typing import Any, Self
 
+from dataloader.seeding.generators import to_text
+
 _LONGEST_TUPLE = 16
 
 Coded = tuple[int, str, tuple["Coded", ...]]
@@ -60,9 +62,7 @@ class Bundle:
 
     @functools.cached_property
     def text(self) -> str:
-        return base64.b64encode(
-            zlib.compress(json.dumps(_to_table(self.coded)).encode(), 1)
-        ).decode()
+        return to_text(zlib.compress(json.dumps(_to_table(self.coded)).encode(), 1))
 
     # The hash and the text seed the user's code, so they are those of the tuple.
     @functools.cached_property

@@ -15,6 +15,7 @@ from dataloader.resume.position import (
     States,
     StreamPosition,
     Upcoming,
+    without_hooks,
 )
 
 _MID_EPOCH = "pipe", "subset", "sampler", "batch_size", "drop_last", "workers", "distributed"
@@ -106,9 +107,7 @@ def _take_over(progress: Progress, layout: Layout, is_common: Callable[[str], bo
     """Ranks are in step, so the count of batches holds for all. Other things may be one rank's."""
 
     def shared(states: States) -> States:
-        return {
-            n: state for n, state in states.items() if not n.startswith("hook:") and is_common(n)
-        }
+        return {n: state for n, state in without_hooks(states).items() if is_common(n)}
 
     position, progress.borrowed, progress.orders = progress.position, True, {}
     if not (is_common("torch") and is_common("loader")):

@@ -24,6 +24,11 @@ NOT_BEGUN: StepState = (), Bundle()
 _MOST_CHANGES = 64
 
 
+def without_hooks(states: States) -> States:
+    """Those that `worker_init_fn` has seeded belong to one worker."""
+    return {name: state for name, state in states.items() if not name.startswith("hook:")}
+
+
 class Standing(enum.StrEnum):
     """Where an epoch stands."""
 
@@ -138,6 +143,10 @@ class ReaderPosition(NamedTuple):
             batches, ended, state, mark, pipe, at_start, at_end, changed_by, self.before
         )
 
+    def steps(self) -> dict[str, StepState]:
+        """Those of its pipe. There are none before its first result."""
+        return self.pipe.steps() if self.pipe else {}
+
     def leftovers(self) -> Leftovers:
         state = None if self.at_end is None else self.state
         return Leftovers(self.at_end, state, max(self.changed_by, self.before.set_up_by))
@@ -168,8 +177,7 @@ class StreamPosition(NamedTuple):
         if reader.at_start is None:
             for other in self.readers:
                 if other.at_start is not None:
-                    shared = {k: v for k, v in other.at_start.items() if not k.startswith("hook:")}
-                    return reader._replace(at_start=shared)
+                    return reader._replace(at_start=without_hooks(other.at_start))
         return reader
 
 

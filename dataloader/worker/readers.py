@@ -64,9 +64,8 @@ class _ManagedReader(Reader):
     def __init__(self, setting: Setting, saved: ReaderPosition) -> None:
         super().__init__(setting, saved)
         pipe: ManagedStream[object] = setting.job.dataset
-        steps = saved.pipe.steps() if saved.pipe else {}
         self._notes = setting.notes
-        self._cursor = pipe.open_in_loader(setting, steps)
+        self._cursor = pipe.open_in_loader(setting, saved.steps())
 
     def _take(self, count: int) -> list[Any]:
         samples = self._cursor.read(count)
