@@ -241,7 +241,8 @@ class StreamDeal(Deal):
         counts = source.is_source() or isinstance(source, Take)
         if handover.is_repeated or not (counts or (isinstance(source, Shuffle) and source.enabled)):
             raise handovers.refusal(
-                f"the split after {source.label()}", "was saved by release 0.1, without its place"
+                f"the split after {source.name_in_errors()}",
+                "was saved by release 0.1, without its place",
             )
         return state._replace(place=sum(former.input().counters[:1]))
 

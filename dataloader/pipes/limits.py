@@ -31,7 +31,7 @@ class Take(Step):
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         return self.source.recall(run.input(), addresses)
 
-    def restart(self, run: Run) -> None:
+    def begin_next_lap(self, run: Run) -> None:
         run.restart()  # its source was cut short, so no deal can run on from there
 
 
@@ -125,7 +125,7 @@ class Repeat(Step):
                 return
             idle = idle + 1 if is_idle else 0
             counters[:] = lap + 1, False, state.handed_over, idle == _PATIENCE * self.readers
-            self.source.restart(inner)
+            self.source.begin_next_lap(inner)
 
     def recall(self, run: Run, addresses: set[Address]) -> dict[Address, Any]:
         return {

@@ -46,9 +46,9 @@ class Shard(Step):
             shared(run, self._bound[1]) if self._bound else run.input(), addresses
         )
 
-    def restart(self, run: Run) -> None:
+    def begin_next_lap(self, run: Run) -> None:
         if self._bound is None:  # else the deal runs on into the next lap
-            super().restart(run)
+            super().begin_next_lap(run)
 
     def hand_over(self, handover: Handover) -> None:
         self.deal().hand_over(handover)

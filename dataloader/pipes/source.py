@@ -54,7 +54,7 @@ class IterableSource(Step):
     def __repr__(self) -> str:
         return f"the source ({type(self.iterable).__name__})"
 
-    def label(self) -> str:
+    def name_in_errors(self) -> str:
         return repr(self)
 
     def is_list(self) -> bool:

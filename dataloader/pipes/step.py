@@ -93,21 +93,21 @@ class Step:
         """The size of a shard, for a step at `path` that `gives_shards`."""
         raise NotImplementedError
 
-    def restart(self, run: Run) -> None:
+    def begin_next_lap(self, run: Run) -> None:
         """Forget where it stands, for another lap."""
         if run.path in run.states:
             run.states[run.path] = State()
         for number, source in enumerate(self.inputs()):
-            source.restart(run.input(number))
+            source.begin_next_lap(run.input(number))
 
     def hand_over(self, handover: Handover) -> None:
         """Give what is left in the former workers to the new ones."""
         if self.is_source():
-            raise refusal(self.label(), "picks its own part for each worker")
+            raise refusal(self.name_in_errors(), "picks its own part for each worker")
         for number, source in enumerate(self.inputs()):
             source.hand_over(handover.input(number))
 
-    def label(self) -> str:
+    def name_in_errors(self) -> str:
         return f"the step {type(self).__name__}"
 
     def count_pass(self) -> None:

@@ -421,3 +421,17 @@ def test_another_pipes_state_is_refused(other):
     next(iter(loader))
     with pytest.raises(dl.CheckpointError, match="pipe '9 items"):
         dl.DataLoader(other).load_state_dict(loader.state_dict())
+
+
+def test_a_subclass_may_have_a_label_and_a_restart_of_its_own():
+    class Labelled(Doubling):
+        label = "train"
+
+        def restart(self):
+            raise AssertionError
+
+    assert list(Labelled(IterableWrapper([1])).repeat(2)) == [1] * 4
+    pipe = Labelled(IterableWrapper(range(9)).sharding_filter())
+    next(iter(loader := dl.DataLoader(pipe)))
+    with pytest.raises(dl.CheckpointError, match="the step Labelled"):
+        dl.DataLoader(pipe, num_workers=2).load_state_dict(loader.state_dict())
