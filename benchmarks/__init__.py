@@ -1,6 +1,6 @@
 """Benchmarks, run from the repository's root.
 
-    python -m benchmarks            ten kinds of work, beside torch, torchdata, SPDL and Grain
+    python -m benchmarks            ten kinds of work beside the peers, and five real libraries
     python -m benchmarks.wide       unusual sizes, shapes and options, beside torch
     python -m benchmarks.features   what single features cost or save
     python -m benchmarks.remote     workers on Ray, beside Ray Data

@@ -1,24 +1,28 @@
-"""Ten kinds of work through ours, the drop-in and the peers, each in its best form."""
+"""Ten kinds of work beside the peers in their best forms, and five programs on real libraries."""
 
 import argparse
 import sys
 from dataclasses import asdict
 
+from benchmarks import real
 from benchmarks.loaders import LOADERS
 from benchmarks.output import output_file, positive, save_json
 from benchmarks.report import report
-from benchmarks.rounds import LIMIT, Row, run_checks, run_rounds
+from benchmarks.rounds import LIMIT, Row, run_checks, run_real, run_rounds
 from benchmarks.workloads import KINDS, SIZES
 
 
 def main() -> None:
     args = _parse()
-    rows = [Row(kind, size) for kind in args.kinds for size in args.sizes]
+    rows = [Row(kind, size) for kind in args.kinds if kind in KINDS for size in args.sizes]
+    programs = [Row(kind, real.SIZE) for kind in args.kinds if kind in real.PROGRAMS]
     if args.check:
         run_checks(rows, args.loaders)
     else:
         run_rounds(rows, args.loaders, args.rounds, args.seconds)
-        print(report(rows, args.loaders))
+        run_real(programs, args.rounds, args.seconds)
+        print(report(rows, args.loaders, programs))
+        rows = programs + rows
         if args.json:
             save_json(args.json, [asdict(row) for row in rows])
         if args.chart:
@@ -33,7 +37,8 @@ def main() -> None:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    for option, choices in {"kinds": KINDS, "sizes": SIZES, "loaders": [*LOADERS, LIMIT]}.items():
+    lists = {"kinds": KINDS | real.PROGRAMS, "sizes": SIZES, "loaders": [*LOADERS, LIMIT]}
+    for option, choices in lists.items():
         names = list(choices)
         listing = f"any of: {', '.join(names)}"
         add(f"--{option}", nargs="+", choices=names, default=names, metavar="NAME", help=listing)

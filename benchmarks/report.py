@@ -2,14 +2,34 @@
 
 from collections.abc import Callable, Iterator
 
+from benchmarks import real
 from benchmarks.output import figure, machine, markdown, times
 from benchmarks.rounds import LIMIT, Row
 
 OURS = ("ours", "drop-in")
 
 
-def report(rows: list[Row], columns: list[str]) -> str:
-    return "\n\n".join([machine(), *_sections(rows, columns)])
+def report(rows: list[Row], columns: list[str], programs: list[Row]) -> str:
+    sections = _sections(rows, columns) if rows else ()
+    return "\n\n".join([machine(), *sections, *([_real(programs)] if programs else ())])
+
+
+def _real(rows: list[Row]) -> str:
+    forms = list(dict.fromkeys(form for row in rows for form in real.PROGRAMS[row.kind]))
+    ratios = ["drop-in to torch", "class to torch", "class to the best torch"]
+    body = [
+        [
+            row.kind,
+            *(_rate(row, form) for form in forms),
+            times(row.ratio("drop-in", "torch")),
+            times(row.ratio(real.CLASS, "torch")),
+            times(row.ratio(real.CLASS, row.fastest_peer())),
+        ]
+        for row in rows
+    ]
+    return (
+        f"### Real libraries, samples per second\n\n{markdown(['program', *forms, *ratios], body)}"
+    )
 
 
 def _sections(rows: list[Row], columns: list[str]) -> Iterator[str]:

@@ -2,8 +2,13 @@
 
 import statistics
 import sys
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
+from benchmarks import real
 from benchmarks.isolation import isolated
 from benchmarks.limit import limit
 from benchmarks.loaders import LOADERS
@@ -44,8 +49,27 @@ class Row:
         return rate / base if rate and base else None
 
     def fastest_peer(self) -> str | None:
-        peers = [name for name in self.measurements if name != LIMIT and LOADERS[name].peer]
+        peers = [name for name in self.measurements if _is_peer(name)]
         return max(peers, key=lambda name: self.rate(name) or 0, default=None)
+
+
+def _is_peer(column: str) -> bool:
+    return LOADERS[column].peer if column in LOADERS else column in (real.PEER, real.MONAI)
+
+
+def run_real(rows: list[Row], rounds: int, seconds: float) -> None:
+    for row in rows:
+        with tempfile.TemporaryDirectory() as folder:
+            isolated(real.write, row.kind, Path(folder), preload_torch=True)
+            forms = real.PROGRAMS[row.kind]
+            for number in range(rounds):
+                for form in forms[number % len(forms) :] + forms[: number % len(forms)]:
+                    run = partial(_measure_real, row.kind, form, Path(folder), 4 * seconds)
+                    _record(row, form, run, f"{number + 1}/{rounds}")
+
+
+def _measure_real(*arguments: object) -> Measurement:
+    return Measurement(isolated(real.rate, *arguments, preload_torch=True))
 
 
 def run_rounds(rows: list[Row], columns: list[str], rounds: int, seconds: float) -> None:
@@ -55,7 +79,8 @@ def run_rounds(rows: list[Row], columns: list[str], rounds: int, seconds: float)
         for row in rows:
             for column in columns[turn:] + columns[:turn]:
                 if _applies(row, column) and not (number and _outclassed(row, column)):
-                    _record(row, column, seconds * row.work.patience, f"{number + 1}/{rounds}")
+                    run = partial(_measure, row.work, column, seconds * row.work.patience)
+                    _record(row, column, run, f"{number + 1}/{rounds}")
 
 
 def run_checks(rows: list[Row], columns: list[str]) -> None:
@@ -83,13 +108,15 @@ def _outclassed(row: Row, column: str) -> bool:
     return any((row.ratio(column, form) or 1) < OUTCLASSED for form in forms)
 
 
-def _record(row: Row, column: str, seconds: float, round_name: str) -> None:
+def _measure(work: Workload, column: str, seconds: float) -> Measurement:
+    if column == LIMIT:
+        return Measurement(isolated(limit, work, seconds))
+    return isolated(measure, LOADERS[column], work, seconds, preload_torch=LOADERS[column].torch)
+
+
+def _record(row: Row, column: str, run: Callable[[], Measurement], round_name: str) -> None:
     try:
-        if column == LIMIT:
-            result = Measurement(isolated(limit, row.work, seconds))
-        else:
-            loader = LOADERS[column]
-            result = isolated(measure, loader, row.work, seconds, preload_torch=loader.torch)
+        result = run()
     except Exception as error:  # one broken loader must not cost the rest of a long run
         outcome = row.errors[column] = repr(error)
     else:

@@ -20,12 +20,12 @@ def consume(batch: Any) -> int:
     """
     if isinstance(batch, np.ndarray):
         array = batch
-    elif isinstance(batch, dict):
-        return max(map(consume, batch.values()))
-    elif isinstance(batch, list | tuple):
+    elif hasattr(batch, "__dlpack__"):
+        array = batch.numpy()
+    elif isinstance(batch, (list, tuple)):
         return len(batch) if isinstance(batch[0], str) else max(map(consume, batch))
     else:
-        array = batch.numpy()
+        return max(map(consume, batch.values()))
     flat = array.ravel("K")
     flat[:: mmap.PAGESIZE // flat.itemsize].tobytes()
     flat[-1]  # the stride can stop short of the last page

@@ -6,6 +6,9 @@ import shm  # noqa: F401  # first, since it refuses Windows
 from dataloader import bridge, core
 from dataloader.collate.leaves import default_collate, default_convert, register_collate
 from dataloader.collate.padding import Padded, pad_collate
+from dataloader.data.buckets import BucketBatchSampler
+from dataloader.data.cached import CachedDataset
+from dataloader.data.chunked import ChunkedDataset
 from dataloader.data.datasets import (
     ChainDataset,
     ConcatDataset,
@@ -14,7 +17,6 @@ from dataloader.data.datasets import (
     StackDataset,
     Subset,
     TensorDataset,
-    random_split,
 )
 from dataloader.data.ranks import DistributedSampler
 from dataloader.data.samplers import (
@@ -25,6 +27,7 @@ from dataloader.data.samplers import (
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
+from dataloader.data.splitting import random_split
 from dataloader.data.worker_info import WorkerInfo, get_worker_info
 from dataloader.errors import (
     CheckpointError,
@@ -46,8 +49,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BatchSampler",
+    "BucketBatchSampler",
+    "CachedDataset",
     "ChainDataset",
     "CheckpointError",
+    "ChunkedDataset",
     "CollateError",
     "ConcatDataset",
     "DataLoader",

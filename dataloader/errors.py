@@ -79,6 +79,10 @@ class DisagreementError(RuntimeError):
     """The workers were seen to do something that loses or repeats samples."""
 
 
+class CacheError(RuntimeError):
+    """A `CachedDataset` cannot keep a sample, or would give a wrong one."""
+
+
 def shortfall_error() -> DisagreementError:
     return DisagreementError(
         "take cannot give its count: the source splits itself, and one worker's part of it is "

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from shm import arena
 from shm.arena import LARGE, Arena, Block, Place
 from shm.segment import Bytes, address_of, root_of
 from shm.storage import Storage
@@ -58,6 +59,26 @@ def with_reducers(pickler: Any, reducers: Reducers) -> Any:
     return type(pickler.__name__, (pickler,), {"dispatch_table": table})
 
 
+def reduce_array(array: np.ndarray) -> Reduced:
+    """With its values in a buffer of their own. It comes back writable, with its order of axes."""
+    dtype, flags = array.dtype, array.flags
+    if not array.nbytes:
+        return np.empty, (array.shape, dtype)
+    if dtype.hasobject:
+        return array.__reduce__()  # type: ignore[return-value]
+    if not flags.c_contiguous:
+        axes = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
+        if (axes[1:] < axes[:-1]).any():  # keep layouts such as channels-last
+            return np.transpose, (array.transpose(axes), np.argsort(axes).tolist())
+    if not (flags.c_contiguous and flags.writeable):
+        source, array = array, arena.empty(array.shape, dtype)
+        array[...] = source
+    if dtype.isbuiltin == 1:
+        return np.ndarray, (array.shape, dtype.char, pickle.PickleBuffer(array))  # type: ignore[arg-type, unused-ignore]
+    raw = array.reshape(-1).view(np.uint8)
+    return np.ndarray, (array.shape, dtype, pickle.PickleBuffer(raw))  # type: ignore[arg-type, unused-ignore]
+
+
 def _numbered_class(number: int) -> type:
     return _classes[number]
 
@@ -90,7 +111,7 @@ class BlockPickler:
 
     def extend(self, reducers: Reducers) -> None:
         """Add reducers for other libraries' arrays. They should reduce to NumPy arrays."""
-        self._reducers = self._reducers | reducers | {np.ndarray: self._reduce_array}
+        self._reducers = self._reducers | reducers | {np.ndarray: reduce_array}
         self._pickler = pickle.Pickler(self._file, 5, buffer_callback=self._in_band)
         self._pickler.dispatch_table = copyreg.dispatch_table | self._reducers
 
@@ -128,25 +149,6 @@ class BlockPickler:
         )
         pickler.class_numbers = self._class_numbers
         return pickler  # type: ignore[no-any-return]
-
-    def _reduce_array(self, array: np.ndarray) -> Reduced:
-        dtype, flags = array.dtype, array.flags
-        if not array.nbytes:
-            return np.empty, (array.shape, dtype)
-        if dtype.hasobject:
-            return array.__reduce__()  # type: ignore[return-value]
-        if not flags.c_contiguous:
-            axes = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
-            if (axes[1:] < axes[:-1]).any():  # keep layouts such as channels-last
-                return np.transpose, (array.transpose(axes), np.argsort(axes).tolist())
-        if not (flags.c_contiguous and flags.writeable):
-            memory = self._arena.allocate(array.nbytes) if array.nbytes >= LARGE else None
-            source, array = array, np.ndarray(array.shape, dtype, memory)
-            array[...] = source
-        if dtype.isbuiltin == 1:
-            return np.ndarray, (array.shape, dtype.char, pickle.PickleBuffer(array))  # type: ignore[arg-type, unused-ignore]
-        raw = array.reshape(-1).view(np.uint8)
-        return np.ndarray, (array.shape, dtype, pickle.PickleBuffer(raw))  # type: ignore[arg-type, unused-ignore]
 
     def _in_band(self, buffer: "pickle.PickleBuffer") -> bool:  # type: ignore[name-defined, unused-ignore]
         raw = buffer.raw()

@@ -15,7 +15,8 @@ from tests.helpers import ROOT, run_python, write_script
 PUBLIC = {
     "shm": """SharedList Storage Tensor arange empty from_dlpack from_numpy frombuffer ones tensor
         zeros""",
-    "dataloader": """BatchSampler ChainDataset CheckpointError CollateError ConcatDataset DataLoader
+    "dataloader": """BatchSampler BucketBatchSampler CachedDataset ChainDataset ChunkedDataset
+        CheckpointError CollateError ConcatDataset DataLoader
         Dataset DistributedSampler IterableDataset Padded RandomSampler Sampler SequentialSampler
         StackDataset Stats Subset SubsetRandomSampler TensorDataset WeightedRandomSampler
         WorkerError WorkerInfo WorkerRestartWarning WorkerTimeoutError default_collate

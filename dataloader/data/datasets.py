@@ -2,9 +2,7 @@
 
 import bisect
 import itertools
-import math
 import operator
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Generic, Protocol, TypeVar
@@ -14,7 +12,6 @@ import numpy as np
 from dataloader.bridge import TorchSlot
 from dataloader.data.orders import Order, Share
 from dataloader.inspection.objects import attributes
-from dataloader.seeding.generators import draw_seed
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -35,7 +32,7 @@ class TorchData(Protocol):
 torch_data: TorchSlot[TorchData] = TorchSlot()
 
 
-def with_torchs(ours: type) -> tuple[type, ...]:
+def with_torchs(ours: type) -> Any:
     """One of our stock classes, and torch's of the same name if torch is loaded."""
     return (ours, getattr(torch.DATA, ours.__name__)) if (torch := torch_data.get()) else (ours,)
 
@@ -67,6 +64,11 @@ def is_stream(dataset: object) -> bool:
     if isinstance(dataset, with_torchs(IterableDataset)):
         return True
     return hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")
+
+
+def check_transform(transform: object) -> None:
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform must be a function or None, not {type(transform).__name__}")
 
 
 def _common_length(owner: object, parts: dict[Any, Any]) -> int:
@@ -175,29 +177,6 @@ class Subset(Dataset[T_co]):
 
     def __len__(self) -> int:
         return len(self.indices)
-
-
-def random_split(
-    dataset: Any, lengths: Sequence[float], generator: Any = None
-) -> list[Subset[Any]]:
-    """Split `dataset` at random, by counts that sum to its length or fractions that sum to 1.
-
-    Samples that fractions leave over are dealt out one by one, from the first part on. For the same
-    split in each run, pass a `generator` with a seed, such as `np.random.default_rng(0)`.
-    """
-    total, counts = len(dataset), [int(length) for length in lengths]
-    if math.isclose(sum(lengths), 1) and all(0 <= length <= 1 for length in lengths):
-        counts = [math.floor(total * fraction) for fraction in lengths]
-        for extra in range(total - sum(counts)):
-            counts[extra % len(counts)] += 1
-        if 0 in counts:
-            warnings.warn(f"part {counts.index(0)} of the split is empty", stacklevel=2)
-    elif counts != list(lengths) or sum(counts) != total or min(counts, default=0) < 0:
-        raise ValueError(
-            f"lengths must be counts that sum to {total} or fractions that sum to 1, not {lengths}"
-        )
-    order = np.random.default_rng(draw_seed(generator)).permutation(total)
-    return [Subset(dataset, part) for part in np.split(order, np.cumsum(counts)[:-1])]
 
 
 def call_set_epoch(target: Any, epoch: int, seen: set[int]) -> None:

@@ -3,12 +3,15 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
+
+Leg = tuple[int, int]
+"""A part of an epoch that ran on another world size: that size, and how far each rank got."""
 
 BLOCK = 1 << 14
 """How many indices to compute at a time."""
@@ -33,12 +36,22 @@ def key_table(keys: Any) -> np.ndarray:
     return np.fromiter(plain, object, len(listed))
 
 
+class Windows(NamedTuple):
+    """The stretches of an order that each stay within a few chunks."""
+
+    ends: Indices
+    """The position after each."""
+    chunks: Callable[[int], Indices]
+    """Those of a window, in rising order."""
+
+
 @dataclass(frozen=True)
 class Order:
     length: int
     at: Callable[[Indices], Indices]
     """The indices at rising positions."""
     on_exhausted: Callable[[], object] = lambda: None
+    windows: Windows | None = None
 
     @classmethod
     def of(cls, indices: np.ndarray) -> "Order":
@@ -90,7 +103,10 @@ class Share:
         def at(positions: Indices) -> Indices:
             return whole.at((skip + self.rank + positions * self.world_size) % whole.length)
 
-        return replace(whole, length=self.count(max(whole.length - skip, 0)), at=at)
+        if windows := whole.windows:
+            ends = -((skip + self.rank - windows.ends) // self.world_size)
+            windows = windows._replace(ends=ends.clip(min=0))
+        return Order(self.count(max(whole.length - skip, 0)), at, whole.on_exhausted, windows)
 
 
 def permutation(length: int, seed: Any) -> Order:

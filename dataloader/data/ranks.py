@@ -1,13 +1,17 @@
 """Several trainers that share one dataset."""
 
+import functools
 import os
 import warnings
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from dataclasses import replace
+from typing import Any
 
 from dataloader.data import orders
+from dataloader.data.chunks import orders as chunk_orders
+from dataloader.data.chunks.chunking import Chunking
 from dataloader.data.datasets import torch_data
-from dataloader.data.orders import Order, Share
+from dataloader.data.orders import Leg, Order, Share
 from dataloader.data.samplers import ArraySampler
 from dataloader.seeding.seeds import derive
 from shm import system
@@ -93,12 +97,15 @@ class DistributedSampler(ArraySampler):
     def whole_order(self) -> Order:
         if not self.shuffle:
             return Order.sequential(len(self.dataset))
-        epoch = self.epoch
-        whole = orders.permutation(len(self.dataset), derive("ranks", int(self.seed), int(epoch)))
-        return replace(whole, on_exhausted=lambda: self._complete(epoch))
+        return self.watched(orders.permutation(len(self.dataset), _seed_of(self)))
+
+    def watched(self, order: Order) -> Order:
+        """A shuffled order, which warns if it is the second of its epoch."""
+        return replace(order, on_exhausted=functools.partial(self._complete, self.epoch))
 
     def order(self, seed: int | None) -> Order:
-        return self.share().deal(self.whole_order())
+        share = self.share()
+        return chunks_for_rank(self, share, self.dataset) or share.deal(self.whole_order())
 
     def _complete(self, epoch: int) -> None:
         if self._completed == epoch and not self._warned:
@@ -117,3 +124,20 @@ class DistributedSampler(ArraySampler):
 
     def __len__(self) -> int:
         return self.num_samples
+
+
+def _seed_of(sampler: Any) -> int:
+    return derive("ranks", int(sampler.seed), int(sampler.epoch))
+
+
+def chunks_for_rank(
+    sampler: Any, share: Share, dataset: Any, skipped: int = 0, legs: Sequence[Leg] = ()
+) -> Order | None:
+    """The order of our distributed sampler or of torch's, if `dataset` has chunks."""
+    if not (chunking := Chunking.of(dataset)) or len(dataset) != len(sampler.dataset):
+        return None
+    runs, window = chunking.runs(dataset), chunking.window
+    if not sampler.shuffle:
+        return share.deal(chunk_orders.in_sequence(runs, window), skipped)
+    order = chunk_orders.shuffled(runs, window, _seed_of(sampler), share, legs)
+    return sampler.watched(order) if isinstance(sampler, DistributedSampler) else order

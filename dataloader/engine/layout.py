@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from dataloader.data.chunks.chunking import Chunking
 from dataloader.data.ranks import find_ranks
 from dataloader.engine import tasks
 from dataloader.engine.config import Config
+from dataloader.engine.sources.stock import buckets_of, share_of, unbatch
 from dataloader.inspection.trail import describe_sequence
 from dataloader.interrupts import raise_if_interrupt
 from dataloader.resume import checksums_v1
@@ -47,14 +49,19 @@ def _layout_of(config: Config, describe: Callable[[Any], str]) -> Layout:
         return Layout(
             True, job.batch_size, job.drop_last, rank, world_size, job.num_workers or 1, pipe
         )
-    sampler, size, drop_last = tasks.unbatch(config)
-    if share := tasks.share_of(sampler):
+    sampler, size, drop_last = unbatch(config)
+    name, share, buckets = type(sampler).__name__, share_of(sampler), buckets_of(config)
+    if share:
         rank, world_size = share.rank, share.world_size
+    if buckets is not None:
+        (rank, world_size), name = buckets.ranks(), f"{name} of {buckets.describe()}"
+    elif chunking := Chunking.of(dataset):
+        name = f"{name} over {chunking.describe()}"
     return Layout(False, size, drop_last, rank, world_size)._replace(
         length=length_of(lambda: len(dataset)),
         subset=describe(dataset.indices) if is_subset(dataset) else None,
-        sampler=type(sampler).__name__,
-        distributed=bool(share),
+        sampler=name,
+        distributed=bool(share) or buckets is not None,
     )
 
 

@@ -11,6 +11,8 @@ from dataloader.engine.config import Config
 from dataloader.engine.counters import Counters
 from dataloader.engine.layout import first_states, layout_of, layout_of_version_1, length_of
 from dataloader.engine.pool import WorkerPool
+from dataloader.engine.sources.base import StreamSource, TaskSource
+from dataloader.engine.sources.stock import is_stock, unbatch
 from dataloader.engine.turn import Turn
 from dataloader.engine.vetting import Findings
 from dataloader.executors.processes.executor import ProcessExecutor
@@ -39,7 +41,7 @@ class Plan(NamedTuple):
     """One epoch, ready to run."""
 
     progress: Progress
-    source: tasks.TaskSource
+    source: TaskSource
     epoch: Epoch
     is_live: bool
     """Whether workers that live on are still as the epoch before left them."""
@@ -120,7 +122,7 @@ class Planner:
             history = regrouping.from_all_ranks(list(map(read, state)), config, layout)
         else:
             history = regrouping.from_one_rank(read(state), config, layout)
-        source = job.dataset if job.stream else tasks.unbatch(config)[0]
+        source = job.dataset if job.stream else unbatch(config)[0]
         lives_on = not job.stream or job.persistent or not job.num_workers
         if lives_on and not hasattr(source, "set_epoch"):
             fitting.check_carried_state(history, layout)
@@ -135,13 +137,14 @@ class Planner:
         self.catalog.load(fitted.origins or {}, config.job.reach(shallow=True))
         if history.chosen is not None:
             self._announce_epoch(config, history.chosen)
+        tasks.restore_next_pass(config, fitted)
 
     def _fit(self, config: Config, history: History) -> History:
         theirs, ours = history.first_states, functools.cache(lambda: first_states(config))
 
         def is_common(name: str) -> bool:
             if theirs is None or tasks.is_kept_in_step(config):  # only one's own is sure to be safe
-                return not (config.job.stream or tasks.is_stock(config)) or name.endswith(".epoch")
+                return not (config.job.stream or is_stock(config)) or name.endswith(".epoch")
             then = {theirs.get(name), (history.last_states or {}).get(name)} - {None}
             return not then or bool(then & {ours().get(name), self._first_states.get(name)})
 
@@ -209,22 +212,22 @@ class Planner:
         """The generator that each epoch draws from, if any does."""
         return None
 
-    def open(self, config: Config, progress: Progress) -> tuple[tasks.TaskSource, Epoch]:
+    def open(self, config: Config, progress: Progress) -> tuple[TaskSource, Epoch]:
         """An epoch's tasks and its seeds."""
         assert self.history.seed is not None
         source = self.source(config, progress)
         return source, self.epoch(config, progress, self.history.seed, progress.epoch)
 
-    def source(self, config: Config, progress: Progress) -> tasks.TaskSource:
+    def source(self, config: Config, progress: Progress) -> TaskSource:
         if isinstance(position := progress.position, IndexPosition):
             seed = self.history.seed
             seed = None if seed is None else derive("order", seed, progress.epoch)
             return tasks.open_source(config, seed, self.epoch_generator(config), progress)
         if not isinstance(pipe := config.job.dataset, ManagedStream):
-            return tasks.StreamSource(position.turn, predictable=False)
+            return StreamSource(position.turn, predictable=False)
         if (rest := pipe.announce_pass()) and not (position.batches or progress.refitted):
             progress.rest = rest
-        return tasks.StreamSource(position.turn, predictable=pipe.survives_a_crash())
+        return StreamSource(position.turn, predictable=pipe.survives_a_crash())
 
     def epoch(self, config: Config, progress: Progress, seed: int, count: int) -> Epoch:
         """`count` tells this epoch from the others that have the same `seed`."""

@@ -3,7 +3,9 @@
 import os
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 
+from dataloader.data.chunks.chunking import Chunking
 from dataloader.engine import lifecycle
 from dataloader.engine.turn import Doing, Turn
 from dataloader.executors.inline import InlineExecutor
@@ -12,6 +14,7 @@ from dataloader.inspection.reach import Reach
 from dataloader.worker.epoch_sync import CannotSendError, EpochSync, Slot
 from dataloader.worker.messages import Job, Updates
 from shm.pickling import number_classes
+from shm.shared_file import SharedFile
 
 _SAME = "num_workers", "threads", "skip_errors", "reseed", "batch_size", "drop_last"
 
@@ -22,6 +25,8 @@ class WorkerPool:
     def __init__(
         self, job: Job, make_executor: Callable[[Job, Reach], Executor], user: Turn, *, kept: bool
     ) -> None:
+        if Chunking.of(job.dataset):
+            job = replace(job, chunk_memory=SharedFile())
         self.job, self.kept, self._pid = job, kept, os.getpid()
         reach = Reach()
         if job.seeded or job.stream:

@@ -32,8 +32,8 @@ _CODE_BREADTH = 100  # objects at each depth, the nearest first: a library's cod
 _ATOMS = frozenset(map(id, (str, bytes, int, float, bool, complex, type(None), range, bytearray)))
 _CONTAINERS = dict, list, tuple, set, frozenset, deque
 _KEEPERS = threading.local, type(functools.cache(id))  # of dicts that are no attributes
-_PARTS = "core", "engine", "worker", "seeding", "pipes.run", "torch.core", "torch.iterator"
-_OURS = tuple(f"dataloader.{part}." for part in _PARTS)
+_PARTS = "core engine worker seeding data.cache pipes.run torch.core torch.iterator"
+_OURS = tuple(f"dataloader.{part}." for part in _PARTS.split())
 _DEAD_ENDS = (
     types.ModuleType,
     types.FrameType,

@@ -26,6 +26,10 @@ _BUSY_SECONDS = 300.0
 _TICK = 0.25
 
 
+is_inside = False
+"""Whether this process is one that is thrown away."""
+
+
 class Observed(NamedTuple, Generic[T]):
     steps: list[T]
     complete: bool
@@ -70,7 +74,9 @@ def _pipe(stack: contextlib.ExitStack) -> tuple[Connection, Connection]:
 def _run(
     work: Callable[[], Iterable[T]], writer: Connection, lifeline: Connection, sealed: bool
 ) -> NoReturn:
+    global is_inside
     try:
+        is_inside = True
         gc.disable()  # the finalizers of inherited garbage are the parent's to run
         gc.unfreeze()
         os.setpgid(0, 0)

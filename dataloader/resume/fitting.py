@@ -85,11 +85,13 @@ def _change_layout(progress: Progress, saved: Layout, layout: Layout, *, is_left
                 None,
             )
     elif isinstance(position, IndexPosition) and saved.distributed and layout.distributed:
-        # Ranks take turns along one order, so in step they have seen exactly a prefix of it.
+        # Ranks are in step along one order, so one rank's count tells what all have seen.
         same_world = saved.world_size == layout.world_size
         require_same(saved, layout, "subset", "sampler", *(_MID_EPOCH if same_world else ()))
         _require_in_order(position)
-        progress.skipped += position.batches * (saved.batch_size or 1) * saved.world_size
+        if taken := position.batches * (saved.batch_size or 1):
+            progress.skipped += taken * saved.world_size
+            progress.legs = [*progress.legs, (saved.world_size, taken)]
         progress.position = IndexPosition()
     elif layout.pipe and saved.rank == layout.rank:  # its position counts items, not batches
         require_same(saved, layout, "pipe", "workers", "world_size")

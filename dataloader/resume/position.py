@@ -8,6 +8,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from dataloader.data.orders import Leg
 from dataloader.inspection.trail import SavedMark
 from dataloader.resume.bundles import Bundle
 from dataloader.seeding.generators import Exported
@@ -205,6 +206,8 @@ class Progress:
 
     For a pipe, how often it has been dealt out again. Either way, it makes new seeds.
     """
+    legs: list[Leg] = field(default_factory=list)
+    """Each earlier world size, and the samples, or a batch sampler's batches, that a rank had."""
     orders: dict[str, tuple[str, str]] = field(default_factory=dict)
     """Checksums of the orders that the dataset has made on first use."""
     keeps_state: bool = False

@@ -16,19 +16,24 @@ from torch.utils.data import (
     SubsetRandomSampler,
     TensorDataset,
     get_worker_info,
-    random_split,
 )
 
+from dataloader.data.buckets import BucketBatchSampler
+from dataloader.data.cached import CachedDataset
+from dataloader.data.chunked import ChunkedDataset
 from dataloader.torch import patching, support  # noqa: F401
 from dataloader.torch.accelerate import use_in_accelerate
 from dataloader.torch.collate import default_collate, default_convert
 from dataloader.torch.loader import DataLoader
 from dataloader.torch.patching import install
-from dataloader.torch.samplers import DistributedSampler, WeightedRandomSampler
+from dataloader.torch.samplers import DistributedSampler, WeightedRandomSampler, random_split
 
 __all__ = [
     "BatchSampler",
+    "BucketBatchSampler",
+    "CachedDataset",
     "ChainDataset",
+    "ChunkedDataset",
     "ConcatDataset",
     "DataLoader",
     "Dataset",

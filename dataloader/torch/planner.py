@@ -6,7 +6,7 @@ import torch
 
 from dataloader.engine.config import Config
 from dataloader.engine.planner import Planner
-from dataloader.engine.tasks import TaskSource
+from dataloader.engine.sources.base import TaskSource
 from dataloader.resume.position import Progress
 from dataloader.torch.generators import draw
 from dataloader.torch.samplers import ranks

@@ -1,6 +1,7 @@
 """torch's stock samplers as arrays, with the very draws that they would make."""
 
 import abc
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
@@ -12,6 +13,7 @@ import torch.utils.data.graph_settings
 from torch.utils import data
 
 from dataloader.data import orders, samplers
+from dataloader.data.chunks.chunking import Chunking
 from dataloader.data.orders import Order, Share
 from dataloader.data.ranks import check_padding
 from dataloader.inspection.objects import is_stock
@@ -56,6 +58,14 @@ class DistributedSampler(data.DistributedSampler, abc.ABC):
         """A script that has changed its import still has to know the samplers of libraries."""
         is_torchs = cls is DistributedSampler and issubclass(other, data.DistributedSampler)
         return is_torchs or NotImplemented
+
+
+@functools.wraps(data.random_split)
+def random_split(dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    parts = data.random_split(dataset, *args, **kwargs)
+    for part in parts if Chunking.of(dataset) else ():
+        part.indices.sort()  # so that it is fast without shuffling too
+    return parts
 
 
 def ranks() -> tuple[int, int] | None:

@@ -4,6 +4,7 @@ import torch
 
 from dataloader.collate.leaves import torch_collate
 from dataloader.data.datasets import torch_data
+from dataloader.data.freezing import torch_freezing
 from dataloader.engine.delivery import torch_delivery
 from dataloader.engine.evening import torch_ranks
 from dataloader.inspection import digest, reach
@@ -14,6 +15,7 @@ from dataloader.worker.messages import torch_worker
 torch_generators.support = generators
 torch_collate.support = collate
 torch_data.support = samplers
+torch_freezing.support = tensors
 torch_worker.support = workers
 torch_delivery.support = delivery
 torch_ranks.support = ranks

@@ -157,3 +157,13 @@ def dataset_reducers() -> Reducers:
         torch.UntypedStorage: _reduce_dataset_storage,
         torch.TypedStorage: _reduce_typed_storage,
     }
+
+
+def kept_reducers() -> Reducers:
+    """For samples that outlive the process that made them, and so its memory on a device."""
+
+    def by_value(reduce: Callable[[Any], Reduced], one: Any) -> Any:
+        place = one._untyped_storage if type(one) is torch.TypedStorage else one
+        return reduce(one) if place.device.type == "cpu" else one.__reduce_ex__(5)
+
+    return {kind: functools.partial(by_value, reduce) for kind, reduce in batch_reducers().items()}

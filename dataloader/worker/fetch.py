@@ -1,5 +1,7 @@
 """Reading the samples of one task from an indexed dataset."""
 
+import contextvars
+import functools
 from collections.abc import Iterable, MutableSequence
 from queue import SimpleQueue
 from typing import Any
@@ -123,7 +125,7 @@ class Fetcher:
                 done.put(None)
 
         for _ in running.copy():
-            self._threads.start(drain)
+            self._threads.start(functools.partial(contextvars.copy_context().run, drain))
         done.get()
         if failed:
             raise failed[min(failed)]

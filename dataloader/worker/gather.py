@@ -10,6 +10,7 @@ import numpy as np
 
 from dataloader.collate.leaves import torch_collate
 from dataloader.collate.walker import Collator, Wrap
+from dataloader.data.chunked import ChunkedDataset, rows_in_memory
 from dataloader.data.datasets import (
     ConcatDataset,
     StackDataset,
@@ -21,6 +22,7 @@ from dataloader.data.datasets import (
 )
 from dataloader.data.orders import Indices, fits_int64
 from dataloader.inspection.objects import is_stock
+from dataloader.worker.windows import WindowReader
 from shm import arena
 
 _STOCK = TensorDataset, StackDataset, ConcatDataset, Subset
@@ -130,6 +132,8 @@ class Gatherer:
         if (kind := type(dataset)) not in self._roles:
             self._roles[kind] = _role(dataset)
         role = self._roles[kind]
+        if role is None and isinstance(dataset, ChunkedDataset):
+            return self._pick_from_windows(dataset, rows, where)
         if role is None:
             if (parts := self._collator.split(dataset)) is None:
                 raise _NotArraysError
@@ -145,6 +149,24 @@ class Gatherer:
         if isinstance(fields, dict):
             return {key: self._pick(field, rows, where) for key, field in fields.items()}
         return tuple([self._pick(field, rows, where) for field in fields])
+
+    def _pick_from_windows(self, dataset: Any, rows: Indices, where: Indices | None) -> Any:
+        reader, methods = rows_in_memory.get(), ("__getitem__", "__getitems__")
+        is_plain = is_stock(dataset, ChunkedDataset, *methods) and dataset.transform is None
+        if not (is_plain and isinstance(reader, WindowReader)):
+            raise _NotArraysError
+        places = list(reader.locate(dataset, rows))
+        if sum(len(inner) for _, inner, _ in places) < len(rows):
+            raise _NotArraysError
+        if len(places) == 1:
+            return tuple([self._pick(column, places[0][1], where) for column in places[0][0]])
+        where = np.arange(len(rows)) if where is None else where
+        return _merge(
+            [
+                tuple([self._pick(column, inner, where[found]) for column in columns])
+                for columns, inner, found in places
+            ]
+        )
 
     def _pick_across(self, dataset: Any, rows: Indices, where: Indices) -> Any:
         ends = dataset.cumulative_sizes

@@ -1,9 +1,11 @@
 """The worker of an indexed dataset."""
 
 import contextlib
+import functools
 from time import perf_counter
 from typing import Any
 
+from dataloader.data.chunks.chunking import Chunking
 from dataloader.errors import CollateError, add_note
 from dataloader.inspection.reach import Reach, walk_from
 from dataloader.resume import checksums_v1
@@ -14,6 +16,7 @@ from dataloader.worker.base import Worker
 from dataloader.worker.fetch import Cell, Fetcher
 from dataloader.worker.messages import Epoch, Job, Question, Result, Status, Task, Topic
 from dataloader.worker.reseeder import Reseeder
+from dataloader.worker.windows import WindowReader
 
 
 class IndexedWorker(Worker):
@@ -27,6 +30,9 @@ class IndexedWorker(Worker):
         self.close()
         self._fetcher = Fetcher(self._job, self._cell, self._skipped)
         self._batches, self._next_review = 0, 1
+        memory = self._job.chunk_memory
+        chunking = memory and Chunking.of(self._job.dataset)
+        self._windows = WindowReader(chunking, memory) if memory and chunking else None
 
     def _start_reading(self) -> None:
         found = walk_from({trial.ROOT: self._job.dataset}, shallow=True, code=False)
@@ -44,6 +50,12 @@ class IndexedWorker(Worker):
                     parts.read(probe)
 
     def _load(self, task: Task, result: Result) -> None:
+        if task.windows and self._windows:
+            self._windows.run(task.windows, functools.partial(self._make_batch, task, result))
+        else:
+            self._make_batch(task, result)
+
+    def _make_batch(self, task: Task, result: Result) -> None:
         fetcher = self._fetcher
         assert fetcher is not None
         if gathered := fetcher.gather(task):

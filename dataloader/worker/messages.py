@@ -10,6 +10,7 @@ from dataloader.bridge import TorchSlot
 from dataloader.collate.leaves import user_rules
 from dataloader.collate.walker import Rule
 from dataloader.data.worker_info import WorkerInfo
+from dataloader.errors import CacheError
 from dataloader.inspection.reach import Reach, walk_from
 from dataloader.inspection.trail import Mark
 from dataloader.interrupts import raise_if_interrupt
@@ -18,6 +19,7 @@ from dataloader.seeding.catalog import Catalog
 from dataloader.seeding.opening import Opening
 from dataloader.seeding.verdicts import Verdicts
 from shm.pickling import Reducers
+from shm.shared_file import SharedFile
 
 
 class Probe(Protocol):
@@ -55,6 +57,8 @@ class Job:
     reseed: bool
     catalog: Catalog
     probe: Probe | None = None
+    chunk_memory: SharedFile | None = None
+    """Where the workers share the chunks of a `ChunkedDataset`."""
     class_numbers: dict[str, int] = field(default_factory=dict)
     collate_rules: dict[type, Rule] = field(default_factory=user_rules.copy)
 
@@ -65,6 +69,8 @@ class Job:
 
     def check_skip(self, error: BaseException) -> None:
         """What the caller's signal handler raises is skipped only if its very class is listed."""
+        if isinstance(error, CacheError):  # the sample is not to blame
+            raise error
         if not self.num_workers and type(error) not in self.skip_errors:
             raise_if_interrupt(error)
 
@@ -132,6 +138,10 @@ class TorchWorker(Protocol):
 torch_worker: TorchSlot[TorchWorker] = TorchSlot()
 
 
+Window = tuple[int, int, bytes]
+"""Chunks that are needed together: a key that only rises, a region, and their numbers."""
+
+
 class Task(NamedTuple):
     number: int
     first: int
@@ -140,6 +150,7 @@ class Task(NamedTuple):
     """Whatever the sampler gave, or None for a stream."""
     packed: bool = False
     """Set if `indices` is from `Order.batches`: mostly bytes, which pickle fast."""
+    windows: tuple[Window, ...] = ()
 
     def index_list(self, batched: bool) -> Any:
         if self.packed and type(self.indices) is bytes:

@@ -21,6 +21,7 @@ else:
 FREE_SHARED_PAGES = _calls.FREE_SHARED_PAGES
 SEND_FLAGS, RECEIVE_FLAGS = _calls.SEND_FLAGS, _calls.RECEIVE_FLAGS
 commit_pages = _calls.commit_pages
+free_memory = _calls.free_memory
 is_mapped_shared = _calls.is_mapped_shared
 kill_on_hangup = _calls.kill_on_hangup
 leave_the_terminal = _calls.leave_the_terminal

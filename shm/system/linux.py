@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from shm.system.libc import libc, mapped
 
@@ -146,22 +147,42 @@ def stuck_threads(pid: int) -> list[bytes] | None:
     return None
 
 
-def usable_cpus(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
-    """The CPUs that this process may use, by its affinity and by every cgroup quota above it."""
-    cpus = len(os.sched_getaffinity(0))
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def _groups(cgroups: Path, membership: Path) -> Iterator[tuple[Path, bool]]:
+    """The folder of each cgroup that this process is in or below, and whether it is of v1."""
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, name = line.split(":", 2)
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         group = Path(name.lstrip("/"))
         for level in (group, *group.parents):
-            with contextlib.suppress(OSError):  # this level has no CPU controller
-                text = " ".join((cgroups / controllers / level / f).read_text() for f in files)
-                quota, period = text.split()
-                if quota not in ("max", "-1"):
-                    cpus = min(cpus, math.ceil(int(quota) / int(period)))
+            yield cgroups / controllers / level, bool(controllers)
+
+
+def usable_cpus(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The CPUs that this process may use, by its affinity and by every cgroup quota above it."""
+    cpus = len(os.sched_getaffinity(0))
+    for group, is_v1 in _groups(cgroups, membership):
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_v1 else ["cpu.max"]
+        with contextlib.suppress(OSError):  # this level has no CPU controller
+            quota, period = " ".join((group / file).read_text() for file in files).split()
+            if quota not in ("max", "-1"):
+                cpus = min(cpus, math.ceil(int(quota) / int(period)))
     return cpus
+
+
+def free_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The bytes that can be had without swapping, within every cgroup limit above this process."""
+    free: int = psutil.virtual_memory().available
+    for group, is_v1 in _groups(cgroups, membership):
+        names = ["limit_in_bytes", "usage_in_bytes"] if is_v1 else ["max", "current"]
+        with contextlib.suppress(OSError):  # this level has no memory controller
+            limit, used, stat = ((group / f"memory.{n}").read_text() for n in (*names, "stat"))
+            # The kernel drops the pages of files when it needs their room.
+            files = re.findall(rf"^{'total_' * is_v1}(?:in)?active_file (\d+)", stat, re.M)
+            if limit.strip() != "max":
+                free = min(free, int(limit) - int(used) + sum(map(int, files)))
+    return max(free, 0)
 
 
 def seconds_queued() -> float:

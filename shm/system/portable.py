@@ -112,5 +112,9 @@ def usable_cpus() -> int:
     return os.cpu_count() or 1
 
 
+def free_memory() -> int:
+    return psutil.virtual_memory().available
+
+
 def seconds_queued() -> float:
     return 0.0

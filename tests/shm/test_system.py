@@ -27,6 +27,25 @@ def test_usable_cpus_respects_quotas(tmp_path, membership, files, quota):
     assert system.usable_cpus(tmp_path, tmp_path / "self") == expected
 
 
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    ("membership", "folder", "names", "prefix"),
+    [
+        ("0::/job/step", "job", ["max", "current"], ""),
+        ("4:memory:/job/step", "memory/job", ["limit_in_bytes", "usage_in_bytes"], "total_"),
+    ],
+)
+def test_free_memory_respects_limits(tmp_path, membership, folder, names, prefix):
+    (tmp_path / "self").write_text(membership)
+    (group := tmp_path / folder).mkdir(parents=True)
+    stat = f"anon 500\n{prefix}inactive_file 150\n{prefix}active_file 50\nshmem 100\n"
+    for name, text in zip([*names, "stat"], ["1000\n", "800\n", stat], strict=True):
+        (group / f"memory.{name}").write_text(text)
+    assert system.free_memory(tmp_path, tmp_path / "self") == 400
+    (group / f"memory.{names[0]}").write_text("max\n")
+    assert system.free_memory(tmp_path, tmp_path / "self") > 1 << 20
+
+
 def public_names(module):
     tree = ast.parse((ROOT / "shm" / "system" / f"{module}.py").read_text())
     targets = (target for node in tree.body for target in getattr(node, "targets", ()))

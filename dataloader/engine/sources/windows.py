@@ -1,0 +1,37 @@
+"""Telling each task which windows of chunks it needs, and where the workers share them."""
+
+import bisect
+import itertools
+
+import numpy as np
+
+from dataloader.data.orders import Windows
+from dataloader.worker.messages import Task, Window
+
+_keys = itertools.count(1)
+
+
+class WindowPlan:
+    """Windows take turns in as many regions as the batches that are read ahead can reach."""
+
+    def __init__(self, windows: Windows, batch_size: int, least_ahead: int) -> None:
+        ends, self._chunks, self._batch_size = windows.ends, windows.chunks, batch_size
+        self._ends: list[int] = ends.tolist()
+        half = int(np.median(np.diff(ends, prepend=0))) // 2 if len(ends) else 0
+        self.most_ahead = max(half // batch_size if least_ahead else 1, least_ahead, 1)
+        furthest = ends[:-1].searchsorted(ends + self.most_ahead * batch_size - 2, "right")
+        self._regions = int((furthest - np.arange(len(ends))).max(initial=0)) + 1
+        self._latest: tuple[int, Window] | None = None
+
+    def attach(self, task: Task) -> Task:
+        """Tasks have to come in their order."""
+        first = bisect.bisect_right(self._ends, task.first)
+        last = bisect.bisect_right(self._ends, task.first + self._batch_size - 1, first)
+        numbers = range(first, min(last + 1, len(self._ends)))
+        return Task(*task[:4], tuple(map(self._window, numbers)))
+
+    def _window(self, number: int) -> Window:
+        if self._latest is None or self._latest[0] != number:
+            chunks = self._chunks(number).astype(np.int64).tobytes()
+            self._latest = number, (next(_keys), number % self._regions, chunks)
+        return self._latest[1]
