@@ -9,7 +9,7 @@ TORCH_TESTS = $(DROP_IN_TESTS) $(call integration_tests,command differential)
 LIBRARY_TESTS = $(filter-out $(TORCH_TESTS),$(call integration_tests,*))
 OLD_RELEASE_TESTS = $(DROP_IN_TESTS) $(call integration_tests,huggingface accelerate)
 
-.PHONY: demo test lint docs integration integration-torch integration-libraries differential portable test-3.14 test-torch-2.6 compatibility soak flaky bench bench-wide bench-features bench-layouts bench-libraries bench-ray clean
+.PHONY: demo test lint docs integration integration-torch integration-libraries differential portable test-3.14 test-torch-2.6 compatibility soak flaky bench bench-wide bench-features bench-classes bench-layouts bench-libraries bench-ray clean
 
 demo: .venvs/examples/ready
 	.venvs/examples/bin/python examples/digits.py
@@ -58,7 +58,7 @@ flaky: .venvs/test/ready
 bench: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(ARGS)
 
-bench-wide bench-features: bench-%: .venvs/bench/ready
+bench-wide bench-features bench-classes: bench-%: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks.$* $(ARGS)
 
 bench-layouts: .venvs/test/ready

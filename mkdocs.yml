@@ -10,6 +10,7 @@ nav:
   - frameworks.md
   - distributed.md
   - profiling.md
+  - less-work.md
   - troubleshooting.md
   - benchmarks.md
   - limits.md

@@ -13,13 +13,14 @@ from benchmarks.output import figure, machine, markdown, output_file, positive, 
 F = TypeVar("F", bound=Callable[[str], float])
 
 TOLERANCE = 1.1
+SCORES = "% hits", "labels"
 TORCH_VARIANTS = {"torch", "torchdata", "drop-in"}
 
 
 @dataclass(frozen=True)
 class Case:
     run: Callable[[str], float]  # takes a variant's name, in a fresh process
-    unit: str  # more is better where it ends in "/s", and less everywhere else
+    unit: str  # more is better where it ends in "/s" or is a score, and less everywhere else
     variants: tuple[str, ...]  # the last is the baseline
     cold: bool = False  # needs a process that is not forked from the template with torch
     once: bool = False  # too slow to repeat in every round
@@ -111,4 +112,4 @@ def _gain(value: float | None, base: float | None, unit: str) -> float | None:
     """How many times better than the baseline."""
     if value is None or base is None or min(value, base) <= 0:
         return None
-    return value / base if unit.endswith("/s") else base / value
+    return value / base if unit.endswith("/s") or unit in SCORES else base / value

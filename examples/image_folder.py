@@ -4,17 +4,22 @@ Each image's class is the name of the folder that it lies in.
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 import shm
-from dataloader import DataLoader, sample_rng
+from dataloader import CachedDataset, DataLoader, sample_rng
+
+SIDE = 224
 
 
 class ImageFolder:
-    def __init__(self, root: Path, side: int = 224) -> None:
+    """Decodes and shrinks. That is the same in every epoch, so it can be cached."""
+
+    def __init__(self, root: Path) -> None:
         readable = {
             end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN
         }
@@ -23,7 +28,6 @@ class ImageFolder:
         labels = {name: label for label, name in enumerate(self.classes)}
         # A list would slowly be copied into every worker.
         self.samples = shm.SharedList((str(path), labels[path.parent.name]) for path in paths)
-        self.side = side
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -32,9 +36,13 @@ class ImageFolder:
         path, label = self.samples[index]
         with Image.open(path) as image:
             upright = ImageOps.exif_transpose(image).convert("RGB")
-        centre = tuple(sample_rng().random(2))
-        crop = ImageOps.fit(upright, (self.side, self.side), centering=centre)
-        return np.asarray(crop).transpose(2, 0, 1), label
+        return np.asarray(ImageOps.cover(upright, (256, 256))), label
+
+
+def random_crop(sample: tuple[np.ndarray, int]) -> tuple[np.ndarray, int]:
+    pixels, label = sample
+    top, left = sample_rng().integers(np.array(pixels.shape[:2]) - SIDE + 1)
+    return pixels[top : top + SIDE, left : left + SIDE].transpose(2, 0, 1), label
 
 
 def main() -> None:
@@ -43,10 +51,15 @@ def main() -> None:
     dataset = ImageFolder(folder := parser.parse_args().folder)
     if not len(dataset):
         parser.error(f"there are no images in {folder}")
+    cached = CachedDataset(dataset, random_crop)
     # Pillow raises OSError for a damaged file. Each is logged and counted.
-    loader = DataLoader(dataset, 32, shuffle=True, num_workers="auto", skip_errors=OSError)
-    shapes = {images.shape[1:] for images, _ in loader}
-    print(f"{len(dataset.classes)} classes, images of shape {shapes.pop()}\n{loader.stats()}")
+    loader = DataLoader(cached, 32, shuffle=True, num_workers="auto", skip_errors=OSError)
+    for epoch in range(2):
+        start = time.perf_counter()
+        shapes = {images.shape[1:] for images, _ in loader}
+        print(f"epoch {epoch} took {time.perf_counter() - start:.2f} s")
+    print(f"{len(dataset.classes)} classes, images of shape {shapes.pop()}")
+    print(loader.stats(), cached.stats(), sep="\n")
 
 
 if __name__ == "__main__":

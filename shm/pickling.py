@@ -67,9 +67,9 @@ def reduce_array(array: np.ndarray) -> Reduced:
     if dtype.hasobject:
         return array.__reduce__()  # type: ignore[return-value]
     if not flags.c_contiguous:
-        axes = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
-        if (axes[1:] < axes[:-1]).any():  # keep layouts such as channels-last
-            return np.transpose, (array.transpose(axes), np.argsort(axes).tolist())
+        usual, strides = list(range(array.ndim)), array.strides
+        if (axes := sorted(usual, key=lambda axis: -abs(strides[axis]))) != usual:  # channels-last
+            return np.ndarray.transpose, (array.transpose(axes), list(map(axes.index, usual)))
     if not (flags.c_contiguous and flags.writeable):
         source, array = array, arena.empty(array.shape, dtype)
         array[...] = source

@@ -23,8 +23,14 @@ def test_image_folder_takes_mixed_files_and_reports_a_damaged_one(tmp_path):
     for name in ("dog/broken.jpg", "dog/notes.txt"):
         (tmp_path / name).write_text("no image")
     done = example("image_folder.py", tmp_path)
-    assert "2 classes, images of shape (3, 224, 224)\n1 batches, 3 samples" in done.stdout
-    assert "skipped samples 1" in done.stdout and "broken.jpg" in done.stderr
+    assert "2 classes, images of shape (3, 224, 224)\n2 batches, 6 samples" in done.stdout
+    assert "hits=3," in done.stdout
+    assert "skipped samples 2" in done.stdout and "broken.jpg" in done.stderr
+
+
+def test_buckets():
+    shuffled, buckets = map(int, re.findall(r"(\d+)% padding", example("buckets.py").stdout))
+    assert shuffled > 70 and buckets < 10
 
 
 def test_aliases():

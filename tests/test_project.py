@@ -132,7 +132,7 @@ def code_of(page):
 
 def pages(*, with_extras):
     found = {page: code_of(page) for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-    needs = re.compile(r"^(import|from) (dataloader\.)?(torch|ray|jax|lightning)", re.M)
+    needs = re.compile(r"^(import|from) (dataloader\.)?(torch|ray|jax|lightning|h5py)", re.M)
     return [p for p, code in found.items() if code and bool(needs.search(code)) == with_extras]
 
 

@@ -40,18 +40,19 @@ class SharedArray:
 
     def __init__(self, decoded: Any) -> None:
         self.decoded = decoded
+        self.is_tensor = isinstance(decoded[0][0], torch.Tensor)
         self.pixels = torch.zeros(COUNT, HEIGHT, WIDTH, 3, dtype=torch.uint8).share_memory_()
         self.labels = torch.full((COUNT,), -1).share_memory_()
 
     def __len__(self) -> int:
         return COUNT
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        pixels = self.pixels[index]
+        pixels = pixels.permute(2, 0, 1) if self.is_tensor else pixels.numpy()
         if self.labels[index] < 0:
-            image, label = self.decoded[index]
-            self.pixels[index].numpy()[:] = np.asarray(image)
-            self.labels[index] = label
-        return self.pixels[index].numpy(), int(self.labels[index])
+            pixels[:], self.labels[index] = self.decoded[index]
+        return pixels, int(self.labels[index])
 
 
 def loader_of(form: str, decoded: Any, augment: Callable[[Any], Any], **cache: Any) -> Any:

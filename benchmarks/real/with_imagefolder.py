@@ -12,7 +12,6 @@ from benchmarks.real.images import write as write
 
 transform = v2.Compose(
     [
-        v2.ToImage(),
         v2.RandomResizedCrop(224),
         v2.RandomHorizontalFlip(),
         v2.ToDtype(torch.float32, scale=True),
@@ -26,4 +25,4 @@ def augment(sample: tuple[Any, int]) -> tuple[Any, int]:
 
 
 def make(form: str, folder: Path, **cache: Any) -> Any:
-    return loader_of(form, ImageFolder(folder), augment, **cache)
+    return loader_of(form, ImageFolder(folder, v2.ToImage()), augment, **cache)

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import cProfile
 import importlib.util
 import json
 import os
@@ -92,7 +93,7 @@ def _finish(
 
 
 def main() -> None:
-    args, recorder, profile, script = _parse(), Recorder(), probe.new_profile(), Times()
+    args, recorder, profile, script = _parse(), Recorder(), cProfile.Profile(), Times()
     profilers.append(recorder)
     # At exit, since training may go on in a thread.
     atexit.register(_finish, args, recorder, script, perf_counter(), os.getpid())

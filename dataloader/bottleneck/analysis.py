@@ -9,6 +9,7 @@ import dataloader
 import shm
 from dataloader.bottleneck.probe import Function
 from dataloader.bottleneck.recorder import TORCH_LOADER, LoaderRecord, Times
+from dataloader.bottleneck.work import Work
 from dataloader.data.ranks import cpus_per_rank
 from dataloader.stats import Stats
 
@@ -18,6 +19,7 @@ _OUR_CODE = (
     threading.__file__,
 )
 _WORTH_WORKERS = 0.05  # seconds of work in an epoch
+_WORTH_SAVING = 0.25  # of the work
 _HARDLY = 0.2  # a loop that waits for less of its time is not held up by the loader
 
 
@@ -104,6 +106,8 @@ def _suggest(verdict: str, record: LoaderRecord, stats: Stats, hottest: list[Any
             f"an epoch is only {work / stats.epochs * 1e3:.0f} ms of work, too little to share."
         )
         return f"{'num_workers=0' if workers else 'nothing'}: {reason}"
+    if verdict == "the dataset" and (saving := _less_work(record, stats)):
+        return saving
     waiting = record.blocked / record.busy if record.busy else 0
     if waiting > 0.5:
         reason = f"the work is {waiting:.0%} waiting, not computing."
@@ -121,3 +125,25 @@ def _suggest(verdict: str, record: LoaderRecord, stats: Stats, hottest: list[Any
         return f"num_workers={cpus}: {workers} workers only compete for {cpus} CPUs."
     name = hottest[0]["function"] if hottest else verdict
     return f"make {name} faster: the workers already use every CPU."
+
+
+def _less_work(record: LoaderRecord, stats: Stats) -> str | None:
+    """The class that would save most of the dataset's time, if there is one."""
+    if record.stream or not record.busy:
+        return None
+    chunks, decoding = (record.times.by_kind[k] / record.busy for k in (Work.CHUNKS, Work.DECODING))
+    if chunks > _WORTH_SAVING and not record.has_chunks:
+        return (
+            f"ChunkedDataset(*arrays): {min(chunks, 1):.0%} of the work is reading chunked arrays "
+            "by the row, and it reads each chunk once."
+        )
+    if (
+        decoding > _WORTH_SAVING
+        and stats.epochs > 1
+        and not (record.has_cache or record.has_chunks)
+    ):
+        return (
+            f"CachedDataset(dataset, transform): {min(decoding, 1):.0%} of the work is decoding, "
+            "which it does only in the first epoch."
+        )
+    return None

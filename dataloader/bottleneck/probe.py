@@ -9,10 +9,14 @@ from collections import defaultdict
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
+from dataloader.bottleneck.work import Work, seconds_by_kind
 from shm import forks, system
 
 Function = tuple[str, int, str]
 """A file, a line and a name."""
+
+Drained = tuple[dict[Function, tuple[float, float]], dict[Work, float]]
+"""Each function's own and cumulative time, and the time in each known kind of work."""
 
 Profiles = defaultdict[int, cProfile.Profile]
 
@@ -52,27 +56,21 @@ def _forget_the_parents() -> None:
 os.register_at_fork(after_in_child=_forget_the_parents)
 
 
-def new_profile() -> cProfile.Profile:
-    """Time in C functions counts for their caller, which has a file and a line."""
-    return cProfile.Profile(builtins=False)
-
-
-def drain(profile: cProfile.Profile) -> dict[Function, tuple[float, float]]:
-    """Each function's own and cumulative time."""
-    times = {
-        (code.co_filename, code.co_firstlineno, code.co_qualname): (
-            entry.inlinetime,
-            entry.totaltime,
-        )
-        for entry in profile.getstats()
-        if not isinstance(code := entry.code, str)
-    }
+def drain(profile: cProfile.Profile) -> Drained:
+    """Time in a C function counts for its caller, which has a file and a line."""
+    times: dict[Function, tuple[float, float]] = {}
+    entries = profile.getstats()
+    for entry in entries:
+        if not isinstance(code := entry.code, str):
+            in_c = sum(call.inlinetime for call in entry.calls or () if isinstance(call.code, str))
+            function = code.co_filename, code.co_firstlineno, code.co_qualname
+            times[function] = entry.inlinetime + in_c, entry.totaltime
     profile.clear()  # type: ignore[attr-defined, unused-ignore]
-    return times
+    return times, seconds_by_kind(entries)
 
 
 class WorkerReport(NamedTuple):
-    functions: list[dict[Function, tuple[float, float]]]
+    functions: list[Drained]
     """For each thread."""
     slowest: list[tuple[float, str]]
     busy: float
@@ -82,7 +80,7 @@ class WorkerReport(NamedTuple):
 
 class WorkerProbe:
     def __init__(self) -> None:
-        self._profiles: Profiles = defaultdict(new_profile)  # by thread
+        self._profiles: Profiles = defaultdict(cProfile.Profile)  # by thread
         self._slowest: list[tuple[float, str]] = []
         self._busy = self._blocked = self._due = 0.0
 

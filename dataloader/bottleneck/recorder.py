@@ -7,7 +7,10 @@ import traceback
 from collections import defaultdict
 from typing import NamedTuple
 
-from dataloader.bottleneck.probe import SLOWEST, Function, WorkerProbe, WorkerReport
+from dataloader.bottleneck.probe import SLOWEST, Drained, Function, WorkerProbe, WorkerReport
+from dataloader.bottleneck.work import Work
+from dataloader.data.cached import CachedDataset
+from dataloader.data.chunked import ChunkedDataset
 from dataloader.engine.config import Config
 from dataloader.engine.counters import Counters
 from dataloader.worker.messages import Result
@@ -41,8 +44,12 @@ class Times:
     def __init__(self) -> None:
         self.own: dict[Function, float] = {}
         self.cumulative: dict[Function, float] = {}
+        self.by_kind = dict.fromkeys(Work, 0.0)
 
-    def add(self, functions: dict[Function, tuple[float, float]]) -> None:
+    def add(self, drained: Drained) -> None:
+        functions, kinds = drained
+        for kind, seconds in kinds.items():
+            self.by_kind[kind] += seconds
         for function, (own, cumulative) in functions.items():
             self.own[function] = self.own.get(function, 0) + own
             self.cumulative[function] = self.cumulative.get(function, 0) + cumulative
@@ -54,6 +61,10 @@ class LoaderRecord:
         self.dataset, self.stream = type(job.dataset).__name__, job.stream
         self.workers, self.threads = job.num_workers, job.threads
         self.batch_size, self.persistent = job.batch_size, job.persistent
+        found = job.reach(shallow=True, code=False)
+        self.has_cache, self.has_chunks = (
+            bool(found.of_type(kind)) for kind in (CachedDataset, ChunkedDataset)
+        )
         self.start_method = config.context.get_start_method()
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         caller = next(f for f in frames if not _is_a_loaders(f.f_code.co_filename))

@@ -1,5 +1,6 @@
 """torch tensors as NumPy arrays and back, which is how they reach shared memory."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -60,11 +61,35 @@ def rebuild(array: np.ndarray, wrap: Wrap = torch.from_numpy) -> torch.Tensor:
     return tensor
 
 
+@functools.cache
+def _keeps_state_plainly(kind: Any) -> bool:
+    own = (vars(base) for base in kind.__mro__ if base not in torch.Tensor.__mro__)
+    return not any(names.keys() & {"__getstate__", "__setstate__", "__slots__"} for names in own)
+
+
+def _rebuild_as(kind: type, attributes: dict[str, Any], array: np.ndarray, wrap: Wrap) -> Any:
+    tensor = rebuild(array, wrap).as_subclass(kind)
+    tensor.__dict__.update(attributes)
+    return tensor
+
+
+def _reduce_as_array(tensor: torch.Tensor) -> Reduced | None:
+    """For a dense tensor on the CPU. A subclass is asked nothing, since each answer is slow."""
+    kind: Any = type(tensor)
+    if kind is torch.Tensor and not tensor.__dict__:
+        parts = split_tensor(tensor)
+        return parts and (rebuild, parts[:1] if parts[1] is torch.from_numpy else parts)
+    with contextlib.suppress(RuntimeError):  # sparse or nested
+        if _keeps_state_plainly(kind) and (parts := split_tensor(tensor.as_subclass(torch.Tensor))):
+            return _rebuild_as, (kind, dict(tensor.__dict__), *parts)
+    return None
+
+
 def _reduce_batch_tensor(tensor: torch.Tensor) -> Reduced:
+    if reduced := _reduce_as_array(tensor):
+        return reduced
     if not tensor.is_cpu:
         return _copy_from_worker, reductions.reduce_tensor(tensor)
-    if (parts := split_tensor(tensor)) and not tensor.__dict__:
-        return rebuild, parts[:1] if parts[1] is torch.from_numpy else parts
     if tensor.layout is not torch.strided and not tensor.is_nested:
         return _reduce_sparse(tensor)
     dense = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
@@ -163,6 +188,8 @@ def kept_reducers() -> Reducers:
     """For samples that outlive the process that made them, and so its memory on a device."""
 
     def by_value(reduce: Callable[[Any], Reduced], one: Any) -> Any:
+        if isinstance(one, torch.Tensor) and (reduced := _reduce_as_array(one)):
+            return reduced
         place = one._untyped_storage if type(one) is torch.TypedStorage else one
         return reduce(one) if place.device.type == "cpu" else one.__reduce_ex__(5)
 

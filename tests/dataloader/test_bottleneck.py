@@ -96,6 +96,32 @@ def test_a_planted_cause_is_found(tmp_path, cause, verdict, suggestion):
     assert cause != "getitem" or loader["slowest_samples"][0]["index"] == "13"
 
 
+@pytest.mark.parametrize(
+    ("dataset", "epochs", "is_suggested"),
+    [
+        ("Photos()", 2, True),
+        ("Photos()", 1, False),
+        ("dl.CachedDataset(Photos(), max_bytes=0)", 2, False),
+    ],
+)
+def test_decoding_that_repeats_leads_to_the_cache(tmp_path, dataset, epochs, is_suggested):
+    script = f"""
+        import io, numpy as np, dataloader as dl
+        from PIL import Image
+        Image.effect_noise((1000, 800), 30).save(file := io.BytesIO(), "JPEG")
+        class Photos:
+            def __len__(self):
+                return 32
+            def __getitem__(self, index):
+                return np.array(Image.open(io.BytesIO(file.getvalue())).crop((0, 0, 9, 9)))
+        loader = dl.DataLoader({dataset}, 4, num_workers=1, multiprocessing_context="fork")
+        for _ in range({epochs}):
+            list(loader)
+    """
+    (loader,) = profile(tmp_path, script)[1]["loaders"]
+    assert loader["suggestion"].startswith("CachedDataset") == is_suggested
+
+
 def test_a_killed_worker_a_raising_script_and_odd_text_do_not_cost_the_report(tmp_path):
     script = r"""
         import os, pathlib, sys, dataloader as dl

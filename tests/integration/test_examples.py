@@ -7,6 +7,8 @@ pytestmark = pytest.mark.timeout(180)
 EXAMPLES = ROOT / "examples" / "frameworks"
 LAST_LINES = {
     "with_accelerate.py": "loss 0.000 after 768 samples",
+    "with_hdf5.py": "180 batches, each with at least 10 of 10 labels",
+    "with_parquet.py": "10500 rows, 10500 different ones",
     "with_huggingface.py": "40 samples, then 120: 160 different ones",
     "with_jax.py": "loss 0.000, inputs copied: False",
     "with_lightning.py": "24 samples, then 40: 64 different ones",

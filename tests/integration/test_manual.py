@@ -7,7 +7,7 @@ from tests import test_project
 from tests.helpers import ROOT, run_python, write_script
 
 OURS = """DataLoader DistributedSampler WeightedRandomSampler default_collate default_convert
-    install use_in_accelerate"""
+    install use_in_accelerate BucketBatchSampler CachedDataset ChunkedDataset"""
 TORCHS = """BatchSampler ChainDataset ConcatDataset Dataset IterDataPipe
     IterableDataset MapDataPipe RandomSampler Sampler SequentialSampler StackDataset Subset
     SubsetRandomSampler TensorDataset get_worker_info random_split"""
