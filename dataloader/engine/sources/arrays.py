@@ -35,13 +35,14 @@ class ArraySource(IndexSource):
     ) -> None:
         super().__init__(progress, recorder)
         self._sampler, size, self._drop_last = unbatch(config)
-        self._config, self._seed, self._batch_size = config, seed, size or 1
+        self._dataset, self._seed, self._batch_size = config.job.dataset, seed, size or 1
+        self._least_ahead = config.prefetch_factor * config.job.num_workers
         self._exhausted_at: int | None = None
         self._windows: WindowPlan | None = None
         self.tasks = self._read()
 
     def _make_order(self) -> Order:
-        sampler, progress, dataset = self._sampler, self._progress, self._config.job.dataset
+        sampler, progress, dataset = self._sampler, self._progress, self._dataset
         ours = isinstance(sampler, ArraySampler)
         if share := share_of(sampler):
             if progress.sampler_epoch is not None:
@@ -89,8 +90,7 @@ class ArraySource(IndexSource):
         with self._recorder.step():
             self._order = self._make_order()
         if self._order.windows:
-            least = self._config.prefetch_factor * self._config.job.num_workers
-            self._windows = WindowPlan(self._order.windows, size, least)
+            self._windows = WindowPlan(self._order.windows, size, self._least_ahead)
             self.most_ahead = self._windows.most_ahead
         self._exhausted_at = self._order.length // size + 1
         self._total = count_batches(self._order.length, size, self._drop_last)
