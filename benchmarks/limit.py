@@ -13,10 +13,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from benchmarks.corpus import SHUFFLE_BUFFER, Corpus, pack, tokenise
-from benchmarks.datasets import Rows, stack
+from benchmarks.datasets import stack
 from benchmarks.fetching import Fetcher, index_batches
 from benchmarks.timing import throughput
 from benchmarks.workloads import Workload
@@ -53,20 +51,7 @@ def _batches(work: Workload, seed: int) -> Iterator[Any]:
     if work.stream:
         rows = pack(map(tokenise, _documents(dataset)), dataset.row)
         return map(stack, zip(*[rows] * work.batch_size, strict=False))
-    tasks = index_batches(work, None, seed)
-    if isinstance(dataset, Rows):
-        return ([column.take(indices, 0) for column in dataset.columns] for indices in tasks)
-    sample = dataset[1]
-    if isinstance(sample, tuple):
-        return _in_place(dataset, tasks, np.array([sample[0]] * work.batch_size))
-    return map(Fetcher(work, dataset), tasks)
-
-
-def _in_place(dataset: Any, tasks: Iterator[np.ndarray], block: np.ndarray) -> Iterator[np.ndarray]:
-    for indices in tasks:
-        for row, index in enumerate(indices.tolist()):
-            block[row], _ = dataset[index]
-        yield block[: len(indices)]
+    return map(Fetcher(work, dataset, reuse=True), index_batches(work, None, seed))
 
 
 def _documents(corpus: Corpus) -> Iterator[bytes]:

@@ -40,9 +40,13 @@ LOADERS = {
     "torch-0": Loader(
         "torch-0", "pytorch:stock", peer=False, torch=True, threads=False, workers=False
     ),
+    "torch-batches": Loader(
+        "torch-batches", "pytorch:whole_batches", torch=True, threads=False, streams=False
+    ),
     "torchdata": Loader("torchdata", "pytorch:stateful", torch=True, threads=False),
     "spdl-threads": Loader("spdl", "spdl:threads", streams=False),
     "spdl-procs": Loader("spdl", "spdl:processes", streams=False),
     "grain-threads": Loader("grain", "grain:threads", streams=False),
     "grain-procs": Loader("grain", "grain:processes"),
+    "grain-stacks": Loader("grain", "grain:stacking", streams=False),
 }

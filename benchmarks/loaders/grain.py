@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 from unittest import mock
 
 import grain
@@ -11,7 +10,7 @@ from absl import flags
 
 from benchmarks.corpus import SHUFFLE_BUFFER, Corpus, tokenise
 from benchmarks.datasets import stack
-from benchmarks.fetching import Fetcher, lifetimes
+from benchmarks.fetching import Fetcher, index_batches, lifetimes
 from benchmarks.timing import Batches
 from benchmarks.workloads import Workload
 
@@ -24,46 +23,54 @@ flags.FLAGS.mark_as_parsed()  # Grain reads its flags when it starts workers
 
 def threads(work: Workload, epochs: int | None) -> Batches:
     """A thread for each worker. A task is a whole batch, which costs least."""
-    dataset = work.dataset()
-    count = work.workers * work.threads
+    fetch, count = Fetcher(work, work.dataset()), work.workers * work.threads
 
     def build(seed: int, span: int | None) -> grain.IterDataset:
-        batches = _order(dataset, work, seed, span).batch(work.batch_size, batch_fn=_collate(work))
-        return batches.to_iter_dataset(grain.ReadOptions(count, count * work.depth))
+        options = grain.ReadOptions(count, count * work.depth)
+        return _batches(fetch, seed, span).to_iter_dataset(options)
 
     return _run(build, work, epochs)
 
 
 def processes(work: Workload, epochs: int | None) -> Batches:
-    if work.persistent:
-        # Closed in mid-epoch, Grain waits 25 s for each worker that is stuck on a full pipe.
-        mock.patch(f"{PREFETCH}._PROCESS_KILL_TIMEOUT_S", 0.1).start()
     dataset = work.dataset()
-    # Grain's own collate stacks straight into shared memory, which pays for large batches only.
-    large = not work.stream and Fetcher(work, dataset).batch_bytes() > 4 * SMALL
-    collate = work.collate if large else _collate(work)
-    reading = (work.threads, work.threads * work.batch_size) if work.threads > 1 else (0, 0)
+    reading = (work.threads, work.threads * work.depth) if work.threads > 1 else (0, 0)
 
     def build(seed: int, span: int | None) -> grain.IterDataset:
         if work.stream:
-            samples = _rows(dataset, span)
-        else:
-            samples = _order(dataset, work, seed, span).to_iter_dataset(grain.ReadOptions(*reading))
-        options = grain.experimental.DatasetOptions(min_shm_size=SMALL)
-        samples = grain.experimental.WithOptionsIterDataset(samples, options)
-        batches = samples.batch(work.batch_size, batch_fn=collate)
-        return batches.mp_prefetch(grain.MultiprocessingOptions(work.workers, work.depth))
+            return _in_workers(_rows(dataset, span).batch(work.batch_size, batch_fn=stack), work)
+        batches = _batches(Fetcher(work, dataset), seed, span)
+        return _in_workers(batches.to_iter_dataset(grain.ReadOptions(*reading)), work)
 
     return _run(build, work, epochs)
 
 
-def _order(dataset: Any, work: Workload, seed: int, epochs: int | None) -> grain.MapDataset:
-    source = grain.MapDataset.source(dataset)
-    return (source.shuffle(seed) if work.shuffle else source).repeat(epochs)
+def stacking(work: Workload, epochs: int | None) -> Batches:
+    """Grain's own collate stacks straight into shared memory, which pays for large batches."""
+    source = grain.MapDataset.source(work.dataset())
+    reading = (work.threads, work.threads * work.batch_size) if work.threads > 1 else (0, 0)
+
+    def build(seed: int, span: int | None) -> grain.IterDataset:
+        order = (source.shuffle(seed) if work.shuffle else source).repeat(span)
+        samples = order.to_iter_dataset(grain.ReadOptions(*reading))
+        return _in_workers(samples.batch(work.batch_size, batch_fn=work.collate), work)
+
+    return _run(build, work, epochs)
 
 
-def _collate(work: Workload) -> Callable[[Any], Any]:
-    return work.collate or stack
+def _in_workers(batches: grain.IterDataset, work: Workload) -> grain.IterDataset:
+    if work.persistent:
+        # Closed in mid-epoch, Grain waits 25 s for each worker that is stuck on a full pipe.
+        mock.patch(f"{PREFETCH}._PROCESS_KILL_TIMEOUT_S", 0.1).start()
+    options = grain.experimental.DatasetOptions(min_shm_size=SMALL)
+    batches = grain.experimental.WithOptionsIterDataset(batches, options)
+    return batches.mp_prefetch(grain.MultiprocessingOptions(work.workers, work.depth))
+
+
+def _batches(fetch: Fetcher, seed: int, epochs: int | None) -> grain.MapDataset:
+    """Grain's shuffle costs microseconds for each index, so it orders batches of shuffled rows."""
+    source = grain.MapDataset.source(list(index_batches(fetch.work, 1, seed)))
+    return (source.shuffle(seed) if fetch.work.shuffle else source).repeat(epochs).map(fetch)
 
 
 def _run(

@@ -1,7 +1,8 @@
-"""One PyTorch program, run with each of three loader classes."""
+"""One PyTorch program with each of three loader classes, and torch's loader in its best form."""
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,57 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 from benchmarks.corpus import SHUFFLE_BUFFER, Corpus, pack, tokenise
 from benchmarks.datasets import Rows
+from benchmarks.fetching import Fetcher, index_batches
 from benchmarks.timing import Batches, passes
 from benchmarks.workloads import Workload
+
+_SMALL = 1 << 20  # bytes
 
 
 def stock(work: Workload, epochs: int | None) -> Batches:
     from torch.utils.data import DataLoader
 
     return _program(DataLoader, work, epochs)
+
+
+def whole_batches(work: Workload, epochs: int | None) -> Batches:
+    """A sample is a whole batch. Small ones stay NumPy arrays, which go faster than tensors."""
+    from torch.utils.data import DataLoader
+
+    fetch = Fetcher(work, work.dataset())
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    loader = DataLoader(
+        _Batches(fetch),
+        batch_size=None,
+        sampler=_Epochs(work),
+        collate_fn=None if fetch.batch_bytes() > _SMALL else _as_it_is,
+        num_workers=work.workers,
+        persistent_workers=work.persistent,
+        prefetch_factor=work.depth,
+    )
+    return passes(loader, epochs)
+
+
+@dataclass
+class _Batches:
+    fetch: Fetcher
+
+    def __getitem__(self, indices: np.ndarray) -> Any:
+        return self.fetch(indices)
+
+
+@dataclass
+class _Epochs:
+    work: Workload
+    seed: int = 0
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        self.seed += 1
+        return index_batches(self.work, 1, self.seed)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
 
 
 def stateful(work: Workload, epochs: int | None) -> Batches:
