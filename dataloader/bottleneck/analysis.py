@@ -132,7 +132,13 @@ def _less_work(record: LoaderRecord, stats: Stats) -> str | None:
     if record.stream or not record.busy:
         return None
     chunks, decoding = (record.times.by_kind[k] / record.busy for k in (Work.CHUNKS, Work.DECODING))
-    if chunks > _WORTH_SAVING and not record.has_chunks:
+    by_row = not any(name == "WindowReader.run" for _, _, name in record.times.cumulative)
+    if chunks > _WORTH_SAVING and by_row and record.has_chunks:
+        return (
+            "the ChunkedDataset without a wrapper or a sampler of your own, and with sorted "
+            "indices in a Subset that is not shuffled: it is being read by the row."
+        )
+    if chunks > _WORTH_SAVING and by_row:
         return (
             f"ChunkedDataset(*arrays): {min(chunks, 1):.0%} of the work is reading chunked arrays "
             "by the row, and it reads each chunk once."

@@ -1,6 +1,7 @@
 """Batches of like length, within a budget of padded tokens."""
 
 import heapq
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +11,7 @@ from dataloader.data.orders import Indices, Leg, fits_int64
 from dataloader.data.ranks import check_rank, find_ranks
 from dataloader.data.samplers import Sampler, check_count
 from dataloader.inspection.digest import digest
+from dataloader.inspection.objects import class_name
 from dataloader.seeding.seeds import derive
 
 _BUCKET_WIDTH = 33  # the lengths in a bucket differ by at most one part in this many
@@ -25,7 +27,7 @@ class BucketPlan(NamedTuple):
 
 
 class BucketBatchSampler(Sampler[list[int]]):
-    """Batches of like length, for `batch_sampler=`. Less than a tenth of each is padding.
+    """Batches of like length, for `batch_sampler=`. Less than a tenth is padding.
 
     Each pass has a new order, and the same number of batches on all ranks. On several ranks, a pass
     that is left early is given again, unless you call `set_epoch`.
@@ -85,6 +87,13 @@ class BucketBatchSampler(Sampler[list[int]]):
         """Choose the order of the next pass."""
         self.epoch = epoch
 
+    def check_length(self, length: int | None) -> None:
+        if length not in (None, len(self._buckets)):
+            raise ValueError(
+                f"the BucketBatchSampler has {len(self._buckets)} lengths, but the dataset has "
+                f"{length} samples"
+            )
+
     def describe(self) -> str:
         """What its orders depend on."""
         order = f"seed {self.seed}" if self.shuffle else "no shuffle"
@@ -114,6 +123,12 @@ class BucketBatchSampler(Sampler[list[int]]):
         return BucketPlan(indices, _even_out(spans, world_size)[rank::world_size])
 
     def __iter__(self) -> Iterator[list[int]]:
+        caller = sys._getframe(1).f_locals.get("self")
+        if class_name(type(caller)).endswith(".BatchSamplerShard") and self.ranks()[1] > 1:
+            raise ValueError(
+                "a BucketBatchSampler gives each rank its own batches, and Accelerate would split "
+                "those again. Leave its loader out of accelerator.prepare()."
+            )
         indices, spans = self.plan(epoch := self.epoch)
         self.begin_pass(epoch)
         for number, (start, stop) in enumerate(spans.tolist(), 1):

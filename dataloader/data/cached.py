@@ -1,5 +1,6 @@
 """A dataset that makes each sample once."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,6 @@ from dataloader.data.samplers import check_count
 from dataloader.errors import CacheError
 from dataloader.inspection import throwaway
 from dataloader.inspection.digest import digest
-from dataloader.inspection.reach import Reach
 from dataloader.interrupts import raise_if_interrupt
 
 
@@ -40,7 +40,7 @@ class CachedDataset(Dataset[Any]):
         if is_stream(dataset) or not hasattr(dataset, "__len__"):
             raise TypeError("CachedDataset takes a dataset with __getitem__ and __len__")
         check_transform(transform)
-        if isinstance(max_bytes, float) and max_bytes.is_integer():  # such as 8e9
+        if isinstance(max_bytes, float) and math.isfinite(max_bytes):  # such as 8e9
             max_bytes = int(max_bytes)
         if max_bytes is not None:
             check_count("max_bytes", max_bytes, 0)
@@ -71,12 +71,14 @@ class CachedDataset(Dataset[Any]):
         is_kept = 0 <= index < store.length
         if not is_kept or (frames := store.get(index)) is None:
             frames = self._make(index)
-            if is_kept:
+            if is_kept and not self._draws.is_misled:
                 store.put(index, frames)
             return _copy_out(frames)[0]  # as from a hit, and apart from the dataset's own memory
-        if self._spot_checks.is_due(store.length) and not _are_equal(frames, self._make(index)):
-            store.spoil(index)
-            raise stale_error(index)
+        if self._spot_checks.is_due(store.length):
+            fresh = self._make(index)
+            if not (self._draws.is_misled or _are_equal(frames, fresh)):
+                store.spoil(index)
+                raise stale_error(index)
         sample, seeded = thaw(frames)
         if seeded:
             self._draws.replay(self.dataset, seeded)
@@ -93,12 +95,6 @@ class CachedDataset(Dataset[Any]):
             raise CacheError(
                 f"sample {index} cannot be cached, since it does not pickle: {error}"
             ) from error
-
-
-def empty_caches(found: Reach) -> None:
-    """For when workers are found to have made wrong samples."""
-    for one in found.of_type(CachedDataset):
-        one.value._store.forget()
 
 
 def _copy_out(frames: Frames) -> Any:

@@ -28,7 +28,7 @@ class ChunkedDataset(Dataset[Any]):
         transform: Takes the tuple of a sample, and returns the sample to use in its place.
         chunk_rows: The rows in a chunk, or a list of them if chunks differ. By default it comes
             from the `chunks` of the array with the largest rows, or else is what fills 1 MiB.
-        window: How many chunks are mixed. The loader keeps up to three windows in memory.
+        window: How many chunks are mixed. The loader keeps two to five windows in memory.
     """
 
     def __init__(

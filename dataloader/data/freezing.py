@@ -3,6 +3,7 @@
 import copyreg
 import functools
 import pickle
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -31,6 +32,14 @@ def _reducers(has_torch: bool) -> Reducers:
     return {np.ndarray: reduce_array} | torchs
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        pillow = sys.modules.get("PIL.Image")
+        if pillow and isinstance(obj, pillow.Image) and getattr(obj, "is_animated", False):
+            raise ValueError("Pillow pickles only one frame of an image. Return a list of them")
+        return NotImplemented
+
+
 def freeze(sample: object, *, whole: bool = False) -> Frames:
     """The frames may be views of the sample. With `whole`, there is only the pickle."""
     pieces: list[bytes] = []
@@ -43,7 +52,7 @@ def freeze(sample: object, *, whole: bool = False) -> Frames:
         return False
 
     file = types.SimpleNamespace(write=pieces.append)
-    pickler = pickle.Pickler(file, 5, buffer_callback=stays_inside)
+    pickler = _Pickler(file, 5, buffer_callback=stays_inside)
     pickler.dispatch_table = copyreg.dispatch_table | _reducers(bool(torch_freezing.get()))
     pickler.dump(sample)
     return [b"".join(pieces), *arrays]

@@ -1,7 +1,6 @@
 """Keeping one epoch's workers fed and alive: the I/O around the scheduler."""
 
 import contextlib
-import functools
 import logging
 import threading
 import time
@@ -10,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from time import perf_counter
 
-from dataloader.data.cached import empty_caches
 from dataloader.engine import lifecycle
 from dataloader.engine.config import Config
 from dataloader.engine.delivery import Delivery, torch_delivery
@@ -76,7 +74,7 @@ class Dispatcher:
             in_order=config.in_order,
             rotate=config.in_order and (self._job.stream or pool.by_worker),
             homes=planner.findings.homes if pool.kept and config.in_order else None,
-            most_ahead=functools.partial(getattr, self.source, "most_ahead"),
+            most_ahead=self.source.most_ahead,
         )
         self._begin_all(pool)
         if self._workers:
@@ -184,8 +182,6 @@ class Dispatcher:
                     self._begin_all(pool, again=True)
                 else:
                     self.release(healthy=False)
-                    if new_workers:
-                        empty_caches(self._job.reach(shallow=True))
                     self._begin_all(self._hire(may_keep=pool is not None))
                 self._waited = 0.0
 

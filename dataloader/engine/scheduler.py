@@ -3,7 +3,7 @@
 import itertools
 import sys
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from zlib import crc32
 
 from dataloader.inspection.digest import digest
@@ -37,12 +37,12 @@ class Scheduler:
         in_order: bool,
         rotate: bool,
         homes: "array[int] | None" = None,
-        most_ahead: Callable[[], int] = lambda: sys.maxsize,
+        most_ahead: int = sys.maxsize,
     ) -> None:
         self._tasks: Iterator[Task] | None = tasks
         self._adaptive, self._in_order, self.rotate = adaptive, in_order, rotate
         self._homes, self._most_ahead = homes, most_ahead
-        self._least = self._window = depth * workers
+        self._least = self._window = min(depth * workers, most_ahead)
         self._per_worker = depth
         self._seconds = self._bytes = 0.0
         self.queues: list[dict[int, Task]] = [{} for _ in range(workers)]
@@ -152,7 +152,7 @@ class Scheduler:
         self._per_worker = max(min(int(queued), _MOST_QUEUED), 2)
         # Far enough ahead to ride out a straggler.
         wanted = workers * max(2 * self._per_worker, 32)
-        self._window = max(min(wanted, int(BUDGET / self._bytes), self._most_ahead()), self._least)
+        self._window = max(min(wanted, int(BUDGET / self._bytes), self._most_ahead), self._least)
 
     def pop(self) -> Result | None:
         """The next result to deliver, if it is there."""

@@ -45,6 +45,8 @@ def open_source(
 ) -> TaskSource:
     held, watched = generators_of(config, generator), global_rngs()
     if (buckets := buckets_of(config)) is not None:
+        dataset = config.job.dataset
+        buckets.check_length(len(dataset) if hasattr(dataset, "__len__") else None)
         return BucketSource(buckets, progress, GeneratorRecorder({}, {}, []))
     if stock := is_stock(config):  # it may seed itself from its library's global generator
         name = "numpy.random" if isinstance(unbatch(config)[0], ArraySampler) else "torch"

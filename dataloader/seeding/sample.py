@@ -1,5 +1,6 @@
 """`sample_rng`, and the scope that tells it which sample is being read."""
 
+from collections.abc import Collection
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,11 +15,13 @@ class Scope:
     A reading loop only stores to `cell`, so samples that want no generator pay for none.
     """
 
-    __slots__ = ("_for", "_rng", "cell", "first", "key")
+    __slots__ = ("_for", "_rng", "cell", "first", "key", "reseeded")
 
     def __init__(self, key: Any, cell: Any, first: int = 0) -> None:
         self.key, self.cell, self.first = key, cell, first
         self._for: Any = None
+        self.reseeded: Collection[int] = ()
+        """The ids of the cores of the held generators that the worker re-seeds."""
 
     def rng(self) -> np.random.Generator:
         offset = self.cell[0]

@@ -5,10 +5,8 @@ from functools import partial
 from typing import Any
 
 from dataloader.core import LoaderCore
-from dataloader.data.buckets import BucketBatchSampler
 from dataloader.engine.config import Config
 from dataloader.engine.lengths import count_stream_batches
-from dataloader.inspection.objects import attributes
 from dataloader.options import Extras
 from dataloader.torch import accelerate_pipes, installs
 from dataloader.torch.planner import TorchPlanner
@@ -32,7 +30,6 @@ class TorchCore(LoaderCore):
 
     def config_for_pass(self, loader: Any) -> Config:
         config = accelerate_pipes.read_for_all(super().config_for_pass(loader))
-        _refuse_second_split(config.index_sampler)
         return accelerate_pipes.follow(self.planner, config)
 
     def count_batches(self, loader: Any) -> int:
@@ -70,14 +67,3 @@ def keep_iterator(loader: Any, iterator: object = None) -> None:
     vars(loader)["_iterator"] = iterator
     if iterator is None and (core := existing_core(loader)) and loader.persistent_workers:
         core.drop_iterator()
-
-
-def _refuse_second_split(sampler: object) -> None:
-    """Accelerate's `BatchSamplerShard` gives each process a part of the batches."""
-    fields = attributes(sampler)
-    inner, processes = fields.get("batch_sampler"), fields.get("num_processes", 1)
-    if isinstance(inner, BucketBatchSampler) and processes > 1 and inner.ranks()[1] > 1:
-        raise ValueError(
-            "a BucketBatchSampler gives each rank its own batches, and Accelerate would split "
-            "those again. Leave its loader out of accelerator.prepare()."
-        )

@@ -110,7 +110,8 @@ class Fetcher:
 
         def drain() -> None:
             cell = [0]
-            sample.current.set(sample.Scope(outer.key, cell, outer.first))
+            sample.current.set(scope := sample.Scope(outer.key, cell, outer.first))
+            scope.reseeded = outer.reseeded
             for pair in rest:
                 offset = self._cell[0] = pair[0]
                 if self._job.num_workers:

@@ -10,7 +10,7 @@ from dataloader.errors import CollateError, add_note
 from dataloader.inspection.reach import Reach, walk_from
 from dataloader.resume import checksums_v1
 from dataloader.seeding import first_use, sample, trial
-from dataloader.seeding.catalog import Held
+from dataloader.seeding.catalog import Held, cores_of
 from dataloader.seeding.verdicts import Use, Verdicts
 from dataloader.worker.base import Worker
 from dataloader.worker.fetch import Cell, Fetcher
@@ -39,6 +39,7 @@ class IndexedWorker(Worker):
         describe = checksums_v1.describe_order if self._epoch.released else first_use.describe_order
         self._orders = first_use.OrderWatch(found, describe) if self._job.reseed else None
         self._reseeder.start(self._warm_up)
+        self._scope.reseeded = cores_of(self._reseeder.active)
         self._changes = first_use.ChangeWatch(found)
 
     def _warm_up(self) -> None:

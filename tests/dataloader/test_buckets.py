@@ -153,3 +153,8 @@ def test_a_state_of_other_batches_is_refused(other):
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         BucketBatchSampler(**{"lengths": [1], "max_tokens": 64} | arguments)
+
+
+def test_lengths_of_another_dataset_are_refused():
+    with pytest.raises(ValueError, match="60 lengths, but the dataset has 70"):
+        iter(load(BucketBatchSampler(LENGTHS, 64), 70))

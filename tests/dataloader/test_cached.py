@@ -15,7 +15,7 @@ from PIL import Image
 import shm
 from dataloader import CachedDataset, DataLoader, Subset, WorkerRestartWarning, sample_rng
 from shm.shared_file import SharedFile
-from tests.helpers import Indexed, assert_same, flat
+from tests.helpers import Indexed, assert_same, eventually, flat
 from tests.resuming import check_resuming
 
 
@@ -105,6 +105,16 @@ def test_images_stay_images_and_cannot_be_spoiled(mode):
         found.paste(1, (0, 0, 9, 9))
 
 
+def test_an_image_with_several_frames_is_refused(tmp_path):
+    frames = [Image.new("L", (4, 4), shade) for shade in (0, 99)]
+    frames[0].save(tmp_path / "stack.tif", save_all=True, append_images=frames[1:])
+    with (
+        Image.open(tmp_path / "stack.tif") as image,
+        pytest.raises(RuntimeError, match="one frame"),
+    ):
+        CachedDataset([image])[0]
+
+
 def test_a_damaged_image_can_be_skipped(tmp_path):
     for name in "01":
         Image.effect_noise((64, 64), 50).save(tmp_path / name, "PNG")
@@ -147,13 +157,16 @@ def seed_by_index(self, index):
     return np.random.random(3)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("read", [look_up_in_lazy_split, seed_by_index])
-def test_set_up_and_seeded_draws_are_no_noise(read):
+def test_set_up_and_seeded_draws_are_no_noise(read, workers):
     def make():
         return Indexed(64, read, split=None, rng=np.random.default_rng(0))
 
-    found = epochs(CachedDataset(make(), augment), num_workers=2)
-    assert_same(found, epochs(uncached(make()), num_workers=2))
+    (idle := threading.Timer(60, print)).start()  # as a progress bar has
+    found = epochs(CachedDataset(make(), augment), num_workers=workers)
+    idle.cancel()
+    assert_same(found, epochs(uncached(make()), num_workers=workers))
 
 
 def test_set_up_that_the_trial_has_missed_leaves_no_wrong_samples():
@@ -163,8 +176,14 @@ def test_set_up_that_the_trial_has_missed_leaves_no_wrong_samples():
     def make():
         return Indexed(64, read, split=None, rng=np.random.default_rng(0))
 
-    loader, expected = DataLoader(CachedDataset(make()), 8, num_workers=2), make()
-    assert flat(loader) == flat(loader) == [expected[index] for index in range(64)]
+    cached, dataset = CachedDataset(make()), make()
+    with DataLoader(cached, 8, num_workers=2) as loader:
+        batches = iter(loader)
+        next(batches)
+        eventually(lambda: cached.stats().misses >= 24)  # and those batches are never looked at
+    for _ in range(3):
+        assert flat(DataLoader(cached, 8, num_workers=2)) == [dataset[n] for n in range(64)]
+    assert cached.stats().samples == 64
 
 
 def test_draws_of_other_threads_are_not_the_datasets():

@@ -313,15 +313,30 @@ def is_open(fd):
     return os.path.exists(f"/proc/self/fd/{fd}")
 
 
-def test_memory_is_bounded_by_the_window():
+@pytest.mark.parametrize("step", [1, 50])
+def test_memory_is_bounded_by_the_window(step):
     dataset = ChunkedDataset(np.broadcast_to(np.uint8(1), (20_000, 1024)), chunk_rows=64, window=8)
     before = shared_bytes()
-    batches = DataLoader(dataset, 32, shuffle=True, num_workers=2)
-    assert (
-        512 << 10
-        <= max(shared_bytes() for _ in itertools.islice(batches, 0, None, 50)) - before
-        < 4 << 20
-    )
+    batches = DataLoader(Subset(dataset, range(0, 20_000, step)), 32, shuffle=True, num_workers=2)
+    most = max(shared_bytes() for _ in itertools.islice(batches, 0, None, 50 // step))
+    assert 512 << 10 <= most - before < 4 << 20
+
+
+def test_windows_that_do_not_fit_are_refused():
+    huge = np.broadcast_to(np.uint8(1), (1 << 20, 1 << 25))
+    with pytest.raises(MemoryError, match="lower window"):
+        iter(DataLoader(ChunkedDataset(huge, chunk_rows=1000)))
+
+
+def test_integers_beside_a_missing_value_are_not_rounded():
+    class Nullable:
+        shape, values = (8,), [2**55 + n if n != 5 else np.nan for n in range(8)]
+
+        def __getitem__(self, rows):
+            return np.array(self.values[rows])
+
+    found = [value for (value,) in DataLoader(ChunkedDataset(Nullable(), chunk_rows=4), None)]
+    assert [int(value) - 2**55 for value in found if value == value] == [0, 1, 2, 3, 4, 6, 7]
 
 
 @pytest.mark.parametrize(

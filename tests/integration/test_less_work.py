@@ -25,7 +25,7 @@ from dataloader.torch import (
 )
 from tests.dataloader.test_bottleneck import profile
 from tests.dataloader.test_chunked import ids_of, reads, table
-from tests.helpers import Indexed, assert_same
+from tests.helpers import Indexed, assert_same, run_python, write_script
 from tests.resuming import check_resuming
 
 FEATURES = np.stack([np.arange(3000), -np.arange(3000)], axis=1).astype(np.float32)
@@ -123,6 +123,29 @@ def test_an_image_folder_gives_the_same_batches_with_a_cache(tmp_path, decoded):
     assert_same(epochs(cached), epochs(ImageFolder(tmp_path, whole)))
     with pytest.raises(RuntimeError, match="draws random numbers from torch"):
         epochs(CachedDataset(ImageFolder(tmp_path, whole)))
+
+
+@pytest.mark.parametrize("step", ["NoOp(p=1)", "RandomCrop(8, 8)", "HorizontalFlip(p=0.001)"])
+def test_albumentations_is_cached_unless_it_is_random(tmp_path, step):
+    script = f"""
+        import albumentations as A, numpy as np, dataloader as dl
+        class Photos(list):
+            shrink = A.Compose([A.Resize(16, 16), A.{step}])
+            def __getitem__(self, index):
+                return self.shrink(image=np.eye(32, dtype=np.uint8) * index)["image"]
+        loader = dl.DataLoader(dl.CachedDataset(Photos(range(64))), 8, num_workers=2)
+        print(sum(map(len, [*loader, *loader])))
+    """
+    done = run_python(write_script(tmp_path, script), check=False, NO_ALBUMENTATIONS_UPDATE="1")
+    assert done.stdout == "128\n" if "NoOp" in step else "draws random numbers" in done.stderr
+
+
+def test_accelerate_may_not_split_the_buckets_again():
+    from accelerate.data_loader import BatchSamplerShard
+
+    buckets = BucketBatchSampler([1] * 40, 4, num_replicas=2, rank=0)
+    with pytest.raises(ValueError, match="would split those again"):
+        list(BatchSamplerShard(buckets, 2, 0, even_batches=False))
 
 
 def test_tensors_come_back_as_they_were_and_without_their_whole_storage():

@@ -2,12 +2,16 @@
 
 import os
 import threading
-from typing import Any, NoReturn
+from typing import Any
+
+import numpy as np
 
 from dataloader.errors import CacheError
 from dataloader.inspection.digest import digest
+from dataloader.inspection.objects import attributes, class_name
+from dataloader.inspection.reach import Reach, walk_from
 from dataloader.seeding import sample
-from dataloader.seeding.catalog import FEW, held_by
+from dataloader.seeding.catalog import FEW, cores_of, held_by, held_in
 from dataloader.seeding.generators import Exported, Rng, global_rngs
 
 _ADVICE = (
@@ -20,9 +24,12 @@ Seeded = dict[str, Exported]
 """The states in which a sample leaves the generators that it seeds, by their names."""
 
 
-class _NoDraws(sample.Scope):
-    def rng(self) -> NoReturn:
-        raise CacheError(f"sample {self.first} draws from sample_rng(), {_ADVICE}")
+class _WatchedScope(sample.Scope):
+    was_used = False
+
+    def rng(self) -> np.random.Generator:
+        self.was_used = True
+        return super().rng()
 
 
 class DrawWatch:
@@ -31,14 +38,22 @@ class DrawWatch:
     def __init__(self) -> None:
         self._held: dict[str, Rng] | None = None
         self._seeded: set[str] = set()
+        self._in_vain: set[str] = set()
         self._doubts = 0
+        self.is_misled = False
+        """Whether set-up has come from a generator that this worker had re-seeded.
+
+        Its samples are then wrong. The loader finds that out too, and replaces the worker.
+        """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DrawWatch, ()
 
     def _rngs(self, dataset: Any) -> dict[str, Rng]:
         if self._held is None:
-            found = [held for held in held_by(dataset=dataset) if not held.of_library]
+            reach = walk_from({"dataset": dataset}, shallow=True)
+            found, idle = [h for h in held_in(reach) if not h.of_library], _drawn_in_vain(reach)
+            self._in_vain = {held.path for held in found if id(held.rng.core) in idle}
             self._held = {held.path: held.rng for held in found[:FEW]}
         return global_rngs() | self._held
 
@@ -48,32 +63,44 @@ class DrawWatch:
         made = _read(dataset, index)
         moved = _moved(rngs, before)
         if moved - self._seeded and (self._doubts < _MOST_DOUBTS or not index % _THEN_EVERY):
-            self._examine(dataset, index, made, {name: before[name] for name in moved})
+            self._examine(dataset, index, made, moved)
         return made, {name: rngs[name].export() for name in moved & self._seeded}
 
-    def _examine(self, dataset: Any, index: int, made: Any, before: dict[str, Any]) -> None:
+    def _examine(self, dataset: Any, index: int, made: Any, moved: set[str]) -> None:
         """Noise moves a generator at each read, and set-up only at the first."""
         rngs, is_alone = self._rngs(dataset), threading.active_count() == 1
         after, content = _states(rngs), digest(made)
         again = _read(dataset, index)
         if noisy := _moved(rngs, after):
-            if is_alone or digest(again) != content:
+            if (is_alone and noisy - self._in_vain) or digest(again) != content:
                 names = ", ".join(sorted(noisy))
                 raise CacheError(f"sample {index} draws random numbers from {names}, {_ADVICE}")
-            self._doubts += 1  # another thread may have drawn them
-        elif is_alone:  # a sample that seeds a generator also leaves it as it did the first time
-            for name, state in before.items():
-                rngs[name].set_state(state)
-            _read(dataset, index)
-            self._seeded |= _moved(rngs, before)
-            for name in before:
-                rngs[name].set_state(after[name])
+            self._doubts += 1  # they were drawn in vain, or by another thread
+            return
+        for name in moved:  # a sample that seeds a generator brings it back to the same state
+            rngs[name].draw()
+        disturbed = _states(rngs)
+        _read(dataset, index)
+        self._seeded |= moved - _moved(rngs, after)
+        for name in moved - _moved(rngs, disturbed):
+            rngs[name].set_state(after[name])
+        reseeded = scope.reseeded if (scope := sample.current.get()) else ()
+        self.is_misled |= any(id(rngs[name].core) in reseeded for name in moved - self._seeded)
 
     def replay(self, dataset: Any, seeded: Seeded) -> None:
         """Leave the generators as making the sample would have."""
         rngs = self._rngs(dataset)
         for name in seeded.keys() & rngs.keys():
             rngs[name].restore(seeded[name])
+
+
+def _drawn_in_vain(reach: Reach) -> set[int]:
+    """albumentations draws even for steps that always run. Only the samples tell if those vary."""
+    steps = [
+        o.value for o in reach.objects if class_name(type(o.value)).startswith("albumentations.")
+    ]
+    is_certain = all(attributes(step).get("p", 1) in (0, 1) for step in steps)
+    return cores_of(held_by(steps=steps)) if steps and is_certain else set()
 
 
 def _states(rngs: dict[str, Rng]) -> dict[str, Any]:
@@ -85,11 +112,14 @@ def _moved(rngs: dict[str, Rng], states: dict[str, Any]) -> set[str]:
 
 
 def _read(dataset: Any, index: int) -> Any:
-    token = sample.current.set(_NoDraws(None, None, index))
+    token = sample.current.set(scope := _WatchedScope(None, [0]))
     try:
-        return dataset[index]
+        made = dataset[index]
     finally:
         sample.current.reset(token)
+    if scope.was_used:
+        raise CacheError(f"sample {index} draws from sample_rng(), {_ADVICE}")
+    return made
 
 
 class SpotChecks:
@@ -112,5 +142,5 @@ def stale_error(index: int) -> CacheError:
     return CacheError(
         f"sample {index} differs from the one that was cached, so the dataset is random, or it "
         "changes from epoch to epoch. Move the part that varies to CachedDataset's transform, "
-        "which runs on every read."
+        "which runs on every read, or make a new CachedDataset when the samples change."
     )

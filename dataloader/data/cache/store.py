@@ -16,7 +16,7 @@ from dataloader.data.ranks import count_local_ranks
 from shm import forks, system
 from shm.shared_file import SharedFile
 
-_USED, _BUDGET, _SPOILED = range(3)
+_USED, _BUDGET, _SPARE, _SPOILED = range(4)
 _COUNTERS = 4096  # of each kind. A process counts in its own, so that none has to wait
 _HITS, _MISSES, _KEPT, _TABLE = range(8, 8 + 4 * _COUNTERS, _COUNTERS)
 _LOOK_EVERY = 32 << 20  # bytes, at the machine's free memory
@@ -48,10 +48,12 @@ class SampleStore:
         self._start = system.round_up(8 * (_TABLE + length))
         self._file.extend_to(self._start)
         self._cells = self._file.view(0, self._start).data.cast("q")
-        free = system.free_memory() if max_bytes is None else 0
-        self._spare = free // 4  # other caches, and the training itself, grow too
-        if not self._cells[_BUDGET]:  # else it has come from another process
-            self._cells[_BUDGET] = max_bytes or free // 2 // count_local_ranks()
+        if max_bytes is not None:
+            self._cells[_BUDGET] = max_bytes
+        elif not self._cells[_BUDGET]:  # else it has come from another process
+            free = system.free_memory()
+            self._cells[_BUDGET] = free // 2 // count_local_ranks()
+            self._cells[_SPARE] = free // 4  # other caches, and the training itself, grow too
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SampleStore, (self.length, self._max_bytes, self._file)
@@ -89,8 +91,8 @@ class SampleStore:
             try:
                 self._file.lock(0)
                 used = cells[_USED]
-                is_due = self._spare and used // _LOOK_EVERY != (used + size) // _LOOK_EVERY
-                if is_due and system.free_memory() - size < self._spare:
+                is_due = cells[_SPARE] and used // _LOOK_EVERY != (used + size) // _LOOK_EVERY
+                if is_due and system.free_memory() - size < cells[_SPARE]:
                     cells[_BUDGET] = max(used, 1)
                 if used + size > cells[_BUDGET]:
                     return None
@@ -101,10 +103,6 @@ class SampleStore:
 
     def _count(self, kind: int) -> None:
         self._cells[kind + os.getpid() % _COUNTERS] += 1
-
-    def forget(self) -> None:
-        """The room is not used again, since another loader may be reading from it."""
-        np.asarray(self._cells[_KEPT:])[:] = 0
 
     def spoil(self, index: int) -> None:
         self._cells[_SPOILED] = index + 1

@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,10 @@ def _is_tensor(value: object) -> bool:
     return (torch := torch_collate.get()) is not None and isinstance(value, torch.TENSOR)
 
 
+def _kind_of(array: object) -> str | None:
+    return getattr(getattr(array, "dtype", None), "kind", None)
+
+
 def copy_row(rows: Any, number: int) -> Any:
     """A transform may work in place."""
     row = rows[number]
@@ -80,6 +84,8 @@ class SlicedArray:
     def read(self, start: int, stop: int) -> Any:
         """Those rows, in memory."""
         rows = self.array[start:stop]
+        if isinstance(rows, Mapping):
+            raise TypeError(f"a {type(self.array).__name__} is a table: pass its columns as arrays")
         is_lazy = hasattr(rows, "__array__") and not isinstance(rows, np.ndarray)
         if type(rows) is np.memmap or (is_lazy and not _is_tensor(rows)):
             rows = np.asarray(rows)
@@ -87,7 +93,14 @@ class SlicedArray:
             raise ValueError(
                 f"the slice [{start}:{stop}] of a {type(self.array).__name__} has {count} rows"
             )
+        if count > 1 and _kind_of(rows) == "f" and self._holds_integers():
+            raise ValueError(
+                "missing values have turned integers into floats, which may round them"
+            )
         return rows
+
+    def _holds_integers(self) -> bool:
+        return not {_kind_of(self.array), _kind_of(self.example)}.isdisjoint("iu")
 
     def __getstate__(self) -> dict[str, Any]:
         """h5py refuses to pickle, but a worker can open the file for itself."""

@@ -35,9 +35,9 @@ class Chunking:
 
     def __init__(self, parts: list[ChunkedDataset]) -> None:
         self.parts = list({id(part): part for part in parts}.values())
-        self.window = min(part.window for part in parts)
         self.sizes = np.concatenate([np.diff(part.edges) for part in self.parts])
         """The rows of each chunk."""
+        self.window = min(len(self.sizes), *(part.window for part in parts))
         self.firsts = np.cumsum([0, *(len(part.edges) - 1 for part in self.parts)])
         """The number of each part's first chunk."""
         self.first_of = dict(zip(map(id, self.parts), self.firsts.tolist(), strict=False))
@@ -49,6 +49,19 @@ class Chunking:
 
     def describe(self) -> str:
         return f"{len(self.sizes)} chunks ({digest(self.sizes):08x}) with window {self.window}"
+
+    def window_rows(self) -> int:
+        return self.window * int(np.median(self.sizes))
+
+    def check_room(self, free: int) -> None:
+        row = max(sum(column.row_bytes for column in part.columns) for part in self.parts)
+        needed = row * min(3 * self.window_rows(), int(self.sizes.sum()))
+        if needed > free:
+            raise MemoryError(
+                f"windows of {self.window} chunks need {needed / 1e9:.1f} GB, but only "
+                f"{free / 1e9:.1f} GB are free. Give the ChunkedDataset a lower window or "
+                "chunk_rows, or write the file with fewer rows in a chunk."
+            )
 
     def rows_of(self, chunk: int) -> tuple[ChunkedDataset, int, int]:
         """Its part, and where it starts and stops there."""

@@ -25,6 +25,7 @@ from dataloader.resume.position import (
 from dataloader.resume.recording import GeneratorRecorder
 from dataloader.seeding.generators import draw_seed, global_rngs
 from dataloader.worker.messages import Task
+from shm import system
 
 
 class ArraySource(IndexSource):
@@ -36,10 +37,16 @@ class ArraySource(IndexSource):
         super().__init__(progress, recorder)
         self._sampler, size, self._drop_last = unbatch(config)
         self._dataset, self._seed, self._batch_size = config.job.dataset, seed, size or 1
-        self._least_ahead = config.prefetch_factor * config.job.num_workers
         self._exhausted_at: int | None = None
-        self._windows: WindowPlan | None = None
+        self._chunking = chunking = Chunking.of(self._dataset)
         self.tasks = self._read()
+        if chunking:  # the scheduler has to know now how far it may read ahead
+            self._open()
+            if windows := self._order.windows:
+                chunking.check_room(system.free_memory())
+                depth = config.prefetch_factor * config.job.num_workers
+                plan = WindowPlan(windows, self._batch_size, depth, chunking.window_rows())
+                self.tasks, self.most_ahead = map(plan.attach, self.tasks), plan.most_ahead
 
     def _make_order(self) -> Order:
         sampler, progress, dataset = self._sampler, self._progress, self._dataset
@@ -52,7 +59,7 @@ class ArraySource(IndexSource):
                 return order
             whole = sampler.whole_order() if ours else torch_data.require().whole_order(sampler)
             return share.deal(whole, progress.skipped)
-        if (chunking := Chunking.of(dataset)) and (order := self._by_chunks(chunking, dataset)):
+        if self._chunking and (order := self._by_chunks(self._chunking, dataset)):
             return order
         return (
             sampler.order(self._seed) if ours else torch_data.require().order(sampler, self._seed)
@@ -80,7 +87,7 @@ class ArraySource(IndexSource):
             return global_rngs()["torch"].draw()
         return draw_seed(self._sampler.generator)
 
-    def _read(self) -> Iterator[Task]:
+    def _open(self) -> None:
         progress, size = self._progress, self._batch_size
         has_own = progress.borrowed and getattr(self._sampler, "generator", None) is not None
         if has_own and progress.recording and "sampler" not in progress.recording[0]:
@@ -89,13 +96,13 @@ class ArraySource(IndexSource):
             progress.recording.clear()
         with self._recorder.step():
             self._order = self._make_order()
-        if self._order.windows:
-            self._windows = WindowPlan(self._order.windows, size, self._least_ahead)
-            self.most_ahead = self._windows.most_ahead
         self._exhausted_at = self._order.length // size + 1
         self._total = count_batches(self._order.length, size, self._drop_last)
-        tasks = self._between(self._start.batches, self._total, self._start.ahead)
-        yield from map(self._windows.attach, tasks) if self._windows else tasks
+
+    def _read(self) -> Iterator[Task]:
+        if self._total is None:
+            self._open()
+        yield from self._between(self._start.batches, self._total or 0, self._start.ahead)
 
     def earlier(self) -> Iterable[Task]:
         yield from self._between(0, self._start.batches, frozenset())
