@@ -1,5 +1,6 @@
 """Grain on threads, and on processes."""
 
+import threading
 from collections.abc import Callable
 from contextlib import closing
 from unittest import mock
@@ -17,6 +18,9 @@ from benchmarks.workloads import Workload
 # Below this size a pipe is faster than a new shared-memory segment, which is Grain's default.
 SMALL = 256 * 1024
 PREFETCH = "grain._src.python.dataset.transformations.process_prefetch"
+
+_ENDLESS = 1 << 20  # epochs
+_shuffling = threading.Lock()
 
 flags.FLAGS.mark_as_parsed()  # Grain reads its flags when it starts workers
 
@@ -68,9 +72,27 @@ def _in_workers(batches: grain.IterDataset, work: Workload) -> grain.IterDataset
 
 
 def _batches(fetch: Fetcher, seed: int, epochs: int | None) -> grain.MapDataset:
-    """Grain's shuffle costs microseconds for each index, so it orders batches of shuffled rows."""
-    source = grain.MapDataset.source(list(index_batches(fetch.work, 1, seed)))
-    return (source.shuffle(seed) if fetch.work.shuffle else source).repeat(epochs).map(fetch)
+    return grain.MapDataset.source(_Order(fetch.work, seed, epochs or _ENDLESS)).map(fetch)
+
+
+class _Order:
+    """The indices of each batch of each epoch. Grain's shuffle takes microseconds for each."""
+
+    def __init__(self, work: Workload, seed: int, epochs: int) -> None:
+        self.work, self.seed, self.epochs = work, seed, epochs
+        self.batches = -(-work.length // work.batch_size)
+        self.orders: dict[int, list[np.ndarray]] = {}
+
+    def __len__(self) -> int:
+        return self.epochs * self.batches
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        epoch, batch = divmod(number, self.batches)
+        with _shuffling:
+            if epoch not in self.orders:
+                self.orders.pop(epoch - 2, None)
+                self.orders[epoch] = list(index_batches(self.work, 1, self.seed + epoch))
+            return self.orders[epoch][batch]
 
 
 def _run(

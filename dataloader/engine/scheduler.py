@@ -16,6 +16,7 @@ BUDGET = 128 << 20
 _QUEUED_SECONDS = 0.008  # the work that waits at each worker: enough to bridge the parent's naps
 _QUEUED_BYTES = 4 << 20  # but no more than stays in cache
 _MOST_QUEUED = 64
+_BRISK_SECONDS, _STOCK_SECONDS = 0.0006, 0.0012
 _MANY_QUEUED, _ADAPT_EVERY = 16, 7  # adapting to each of such cheap batches would cost too much
 _END = int(Status.END)
 
@@ -23,7 +24,7 @@ _END = int(Status.END)
 class Scheduler:
     """Keeps `depth` batches per worker under way, or with `adaptive` as many as pay off.
 
-    Tasks go to the least loaded worker, or with `rotate` to worker `number % workers`. With
+    Tasks go to workers that are running low, or with `rotate` to worker `number % workers`. With
     `homes`, a task that comes again goes to the worker that had it, which may have it cached.
     """
 
@@ -47,7 +48,8 @@ class Scheduler:
         self._seconds = self._bytes = 0.0
         self.queues: list[dict[int, Task]] = [{} for _ in range(workers)]
         """The tasks that each worker has yet to answer, oldest first."""
-        self._active = list(range(workers))
+        self._active = set(range(workers))
+        self._look_at_queues()
         self._undelivered: dict[int, Task] = {}
         self._ready: dict[int, Result] = {}
 
@@ -62,33 +64,41 @@ class Scheduler:
     @property
     def is_brisk(self) -> bool:
         """Whether batches are so cheap that waking the parent for each would slow the workers."""
-        return self._adaptive and self._per_worker >= _MOST_QUEUED // 2
+        has_stock = self._per_worker >= 4 and self._per_worker * self._seconds > _STOCK_SECONDS
+        return (
+            self._adaptive
+            and (has_stock or self._per_worker >= _MOST_QUEUED // 2)
+            and self._seconds < _BRISK_SECONDS
+        )
 
     def assign(self) -> dict[int, list[Task]]:
         """New tasks for each worker. Cheap ones come several at a time, to save messages."""
         dealt: dict[int, list[Task]] = {}
-        room, half = self._window - len(self._undelivered), self._per_worker // 2
-        if self._tasks is None or room < (min(half, self._window // 2) if self._adaptive else 1):
+        if self._tasks is None or not (self._hungry or self.rotate):
             return dealt
-        loads = list(map(len, map(self.queues.__getitem__, self._active)))
-        if self._adaptive and min(loads) > half and not self.rotate:
+        room, hungry = self._window - len(self._undelivered), self._hungry
+        if room < (min(self._per_worker, self._window) // 2 if self._adaptive else 1):
             return dealt
-        while room and (self.rotate or min(loads) < self._per_worker):
-            if (task := self._next_task()) is None:
-                break
+        while room > 0 and (self.rotate or hungry) and (task := self._next_task()):
             if self.rotate:
                 if (worker := task.number % len(self.queues)) not in self._active:
                     continue
             else:
-                least = loads.index(min(loads))
+                worker = next(iter(hungry))
                 if self._homes is not None:
-                    least = self._home_of(task, least, self._homes)
-                loads[least] += 1
-                worker = self._active[least]
+                    worker = self._home_of(task, worker, self._homes)
+                hungry.pop(worker, None)
+                if len(self.queues[worker]) + 1 < self._per_worker:
+                    hungry[worker] = None  # after the others
             self._undelivered[task.number] = self.queues[worker][task.number] = task
             dealt.setdefault(worker, []).append(task)
             room -= 1
         return dealt
+
+    def _look_at_queues(self) -> None:
+        short = (w for w in sorted(self._active) if len(self.queues[w]) < self._per_worker)
+        self._hungry: dict[int, None] = dict.fromkeys(short)
+        """The workers that are to get more, in turn."""
 
     def _home_of(self, task: Task, otherwise: int, homes: "array[int]") -> int:
         """Each entry packs a worker and a checksum of the first indices. 0 is none."""
@@ -106,6 +116,7 @@ class Scheduler:
         if self._window < self._least + _MOST_QUEUED // 2 * len(self.queues):
             self._window += len(self.queues)
             self._per_worker += 1
+            self._look_at_queues()
 
     def restart(self, first: Iterable[Task], rest: Iterator[Task] | None = None) -> None:
         """Forget all results. `first` come next, and then `rest` or else the tasks as they were."""
@@ -116,7 +127,8 @@ class Scheduler:
         self._tasks = itertools.chain(first, rest)
         self._undelivered, self._ready = {}, {}
         self.queues = [{} for _ in self.queues]
-        self._active = list(range(len(self.queues)))
+        self._active = set(range(len(self.queues)))
+        self._look_at_queues()
 
     def _next_task(self) -> Task | None:
         assert self._tasks is not None
@@ -132,16 +144,22 @@ class Scheduler:
         return None
 
     def finish(self, result: Result) -> None:
-        del self.queues[result.worker][result.number]
+        worker, queue = result.worker, self.queues[result.worker]
+        del queue[result.number]
         self._ready[result.number] = result
-        if result.status == _END and result.worker in self._active:
-            self._active.remove(result.worker)
+        if result.status == _END:
+            self._active.discard(worker)
+            self._hungry.pop(worker, None)
             if not self._active:
                 self._tasks = None
-        elif self._adaptive:
+            return
+        if self._adaptive:
             is_steady = self._per_worker >= _MANY_QUEUED and result.nbytes <= self._bytes
             if not is_steady or not result.number % _ADAPT_EVERY:
                 self._adapt(result)
+        low = self._per_worker // 2 if self._adaptive else self._per_worker - 1
+        if len(queue) <= low and worker in self._active:
+            self._hungry[worker] = None
 
     def _adapt(self, result: Result) -> None:
         seconds = result.fetch + result.collate + result.transfer

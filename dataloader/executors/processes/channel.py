@@ -12,13 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from dataloader.executors.processes.ring import Ring
 from shm import system
 from shm.weak import WeakList
 
 BEGIN, TASKS, SEGMENT, RESULT = range(4)
 """The first field of each message. Messages are plain tuples, which pickle fastest."""
 
-_LENGTH = struct.Struct("Q")
+_LENGTH = struct.Struct("q")  # negative for a message that lies in the ring
+_SHORT = 1024  # bytes
 _ANCILLARY = socket.CMSG_SPACE(64 * 4)
 # As plain ints: operations on the enums take longer than the system call.
 _NO_SIGNAL, _DONT_WAIT = system.SEND_FLAGS, int(socket.MSG_DONTWAIT)
@@ -39,11 +41,11 @@ os.register_at_fork(after_in_child=_close_private)
 
 
 class Channel:
-    def __init__(self, end: socket.socket) -> None:
+    def __init__(self, end: socket.socket, ring: Ring) -> None:
         end.setblocking(True)  # whatever socket.setdefaulttimeout says
         end.set_inheritable(False)
         private.add(end)
-        self.socket = end
+        self.socket, self._ring = end, ring
         self.descriptors: deque[int] = deque()
         self._reads: list[tuple[int, list[tuple[int, int, bytes]], int, object]] = []
         self.unsent = bytearray()
@@ -52,14 +54,19 @@ class Channel:
 
     def send(self, message: object, descriptor: int | None = None) -> None:
         """Wait until all is sent. Only one side may do that, or both could wait for good."""
-        frame = _frame(message)
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        if len(data) > _SHORT and self._ring.put(data):
+            frame = _LENGTH.pack(-len(data))
+        else:
+            frame = _LENGTH.pack(len(data)) + data
         if descriptor is not None:
             frame = frame[socket.send_fds(self.socket, [frame], [descriptor]) :]
         self.socket.sendall(frame, _NO_SIGNAL)
 
     def post(self, message: object) -> None:
         """Send what fits now. The rest stays in `unsent`, for `flush`."""
-        self.unsent += _frame(message)
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self.unsent += _LENGTH.pack(len(data)) + data
         self.flush()
 
     def flush(self) -> None:
@@ -92,10 +99,14 @@ class Channel:
         received, messages, start = self._received, [], 0
         received += self._scratch[:size]
         while (body := start + _LENGTH.size) <= len(received):
-            if (stop := body + _LENGTH.unpack_from(received, start)[0]) > len(received):
+            if (size := _LENGTH.unpack_from(received, start)[0]) < 0:
+                messages.append(pickle.loads(self._ring.take(-size)))
+                self._ring.free()
+                start = body
+            elif body + size <= len(received):
+                messages.append(pickle.loads(received[body : (start := body + size)]))
+            else:
                 break
-            messages.append(pickle.loads(received[body:stop]))
-            start = stop
         del received[:start]
         return messages
 
@@ -109,8 +120,3 @@ class Channel:
         self._note_descriptors()
         while self.descriptors:
             os.close(self.descriptors.pop())
-
-
-def _frame(message: object) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(data)) + data

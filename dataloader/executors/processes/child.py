@@ -51,7 +51,7 @@ def main(
 ) -> None:
     if isinstance(payload, Inheritance):
         gc.freeze()  # a collection would finalize the trainer's garbage, and copy its pages
-    channel = Channel(end)
+    channel = Channel(end, status.ring)
     system.leave_the_terminal()
     _take_signals(trainer, status)
     status.attend()

@@ -35,6 +35,7 @@ class ProcessExecutor:
         self._workers: dict[int, WorkerProcess] = {}
         self._by_fd: dict[int, WorkerProcess] = {}
         self._poller = select.poll()
+        self._has_large_batches = False
         self._dismissed, self._next_look = False, perf_counter() + _LOOK_EVERY
         self._stop = functools.partial(_stop, self._workers, os.getpid(), RLock())
         self._stop_once = call_when_dropped(self, self._stop)
@@ -49,10 +50,13 @@ class ProcessExecutor:
             self._poller.register(process.channel.socket, _READ)
             self.ledgers.append(process.ledger)
         self._workers[worker].begin(epoch)
+        self._watch_sending(self._workers[worker])
 
     def submit(self, worker: int, tasks: list[Task]) -> None:
-        process = self._workers[worker]
-        process.submit(tasks)
+        self._workers[worker].submit(tasks)
+        self._watch_sending(self._workers[worker])
+
+    def _watch_sending(self, process: WorkerProcess) -> None:
         if process.channel.unsent:
             self._poller.modify(process.channel.socket, _READ | _WRITE)
 
@@ -61,9 +65,9 @@ class ProcessExecutor:
         return bool(self._ready)
 
     def collect(self, *, stalled: bool = False) -> list[Result | Death]:
-        for process in self._by_fd.values():
+        for process in self._by_fd.values() if self._has_large_batches else ():
             if process.ledger.due(_RETURN_AT_ONCE):
-                process.submit([])
+                self.submit(process.number, [])
         ready, self._ready = self._ready or self._poller.poll(0), []
         events: list[Result | Death] = []
         if self._dismissed:
@@ -73,15 +77,15 @@ class ProcessExecutor:
             if happened & _WRITE:
                 self._poller.modify(fd, _READ)
                 process.channel.flush()
+                self._watch_sending(process)
             try:
-                events += process.receive()
+                if results := process.receive():
+                    events += results
+                    self._has_large_batches |= results[0].nbytes >= _RETURN_AT_ONCE
             except EOFError:
                 if self._dismissed:  # by another thread, just now
                     return events
                 events.append(self._bury(fd))
-        for fd, process in self._by_fd.items():
-            if process.channel.unsent:
-                self._poller.modify(fd, _READ | _WRITE)
         if perf_counter() > self._next_look:
             events += self._find_silent_failures()
         return events

@@ -65,7 +65,7 @@ class Launcher:
                 theirs.enter_context(read_end)
                 undo.enter_context(lifeline)
                 channel.private.add(lifeline)
-                worker = WorkerProcess(number, channel.Channel(our_end), lifeline)
+                worker = WorkerProcess(number, our_end, lifeline)
                 undo.callback(worker.status.segment.close)
                 args = payload, number, end, read_end, worker.status, os.getpid()
                 make = self._context.Process  # type: ignore[attr-defined]

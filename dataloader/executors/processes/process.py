@@ -28,10 +28,10 @@ _ASK_SECONDS, _TERMINATE_SECONDS = 1.0, 0.4
 class WorkerProcess:
     process: Any
 
-    def __init__(self, number: int, channel: Channel, lifeline: Connection) -> None:
-        self.number, self.channel = number, channel
-        channel.socket.setblocking(False)  # macOS may wait in `send` despite MSG_DONTWAIT
-        self.status = StatusPage()
+    def __init__(self, number: int, end: socket.socket, lifeline: Connection) -> None:
+        self.number, self.status = number, StatusPage()
+        self.channel = Channel(end, self.status.ring)
+        end.setblocking(False)  # macOS may wait in `send` despite MSG_DONTWAIT
         self.ledger, self.watch = Ledger(), DeadlockWatch()
         self._lifeline = lifeline  # the kernel kills the worker when this end closes
         self._pass = 0
@@ -62,6 +62,7 @@ class WorkerProcess:
         with contextlib.suppress(EOFError):  # the next epoch will find that out
             while messages := self.channel.receive(wait=False):
                 self._read(messages)
+        self.submit([])  # the next epoch reuses these blocks, or else the worker soon frees them
         self.ledger.rest()
         self.submit([])
 
