@@ -66,11 +66,14 @@ class Dispatcher:
         )
         # In the caller a task runs only when it is asked for, but dealing in runs is cheaper.
         in_caller = _RUN if self.source.predictable and not self._job.stream else 1
+        adaptive = config.adaptive and self.source.predictable and self._workers > 0
+        # Threads go on into the next task, so that has to be there early.
+        depth = config.prefetch_factor * (2 if adaptive and self._job.threads > 1 else 1)
         self.scheduler = Scheduler(
             self.source.tasks,
             self._workers or 1,
-            config.prefetch_factor if self._workers else in_caller,
-            adaptive=config.adaptive and self.source.predictable and self._workers > 0,
+            depth if self._workers else in_caller,
+            adaptive=adaptive,
             in_order=config.in_order,
             rotate=config.in_order and (self._job.stream or pool.by_worker),
             homes=planner.findings.homes if pool.kept and config.in_order else None,

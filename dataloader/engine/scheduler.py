@@ -44,7 +44,7 @@ class Scheduler:
         self._adaptive, self._in_order, self.rotate = adaptive, in_order, rotate
         self._homes, self._most_ahead = homes, most_ahead
         self._least = self._window = min(depth * workers, most_ahead)
-        self._per_worker = depth
+        self._per_worker = self._depth = depth
         self._seconds = self._bytes = 0.0
         self.queues: list[dict[int, Task]] = [{} for _ in range(workers)]
         """The tasks that each worker has yet to answer, oldest first."""
@@ -167,7 +167,7 @@ class Scheduler:
         self._bytes = max(self._bytes * 0.9, result.nbytes, 1)
         workers = len(self.queues)
         queued = min(_QUEUED_SECONDS / (self._seconds + 1e-9), _QUEUED_BYTES / self._bytes)
-        self._per_worker = max(min(int(queued), _MOST_QUEUED), 2)
+        self._per_worker = max(min(int(queued), _MOST_QUEUED), self._depth)
         # Far enough ahead to ride out a straggler.
         wanted = workers * max(2 * self._per_worker, 32)
         self._window = max(min(wanted, int(BUDGET / self._bytes), self._most_ahead), self._least)

@@ -63,7 +63,11 @@ def set_initial_seed(seed: int) -> None:
 
 def seed_accelerators(key: int, step: int) -> None:
     """If CUDA has not started yet, torch keeps the seed until it does."""
-    torch.cuda.manual_seed_all(derive(key, step))
+    limit, sys.tracebacklimit = vars(sys).get("tracebacklimit"), 0  # it formats the stack: 2 ms
+    try:
+        torch.cuda.manual_seed_all(derive(key, step))
+    finally:
+        sys.tracebacklimit = limit  # type: ignore[assignment, unused-ignore]
 
 
 def accelerators_run() -> bool:

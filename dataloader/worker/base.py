@@ -13,9 +13,10 @@ from dataloader.interrupts import raise_if_interrupt
 from dataloader.seeding import sample
 from dataloader.seeding.generators import Borrowed
 from dataloader.worker import epoch_sync, files
-from dataloader.worker.fetch import Cell, stock_collator
+from dataloader.worker.fetch import stock_collator
 from dataloader.worker.messages import (
     QUESTION,
+    Cell,
     Epoch,
     Job,
     Notes,
@@ -33,6 +34,8 @@ _BATCH = int(Status.BATCH)  # a plain int pickles faster
 
 class Worker:
     _reseeder: Reseeder
+    upcoming: Task | None = None
+    """The task after the one that it is given to run, if that has arrived."""
 
     def __init__(self, job: Job, found: Reach, number: int | None, cell: Cell) -> None:
         """`number` is None for a worker that runs in the caller."""

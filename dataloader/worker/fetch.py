@@ -1,9 +1,6 @@
 """Reading the samples of one task from an indexed dataset."""
 
-import contextvars
-import functools
-from collections.abc import Iterable, MutableSequence
-from queue import SimpleQueue
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,12 +8,11 @@ import numpy as np
 from dataloader.collate import leaves, staging
 from dataloader.collate.walker import Collator
 from dataloader.errors import add_note
-from dataloader.seeding import native, sample
 from dataloader.worker.gather import Gatherer, read_in_bulk, reads_in_bulk
-from dataloader.worker.messages import Job, Task
+from dataloader.worker.messages import Cell, Job, Task
+from dataloader.worker.threaded import ThreadedBatch
 from dataloader.worker.threads import Threads
 
-Cell = MutableSequence[int] | memoryview
 _RETRY_EVERY = 64  # batches, after a fast path has proved not to apply
 
 
@@ -29,8 +25,6 @@ def stock_collator(collate_fn: object) -> Collator | None:
 
 
 class Fetcher:
-    """`cell[0]` holds the offset of the sample being read, for crash reports and `sample_rng`."""
-
     def __init__(self, job: Job, cell: Cell, skipped: list[str]) -> None:
         self._job, self._cell, self._skipped = job, cell, skipped
         self._dataset = job.probe.watch(job.dataset) if job.probe else job.dataset
@@ -39,8 +33,11 @@ class Fetcher:
         self._gatherer = Gatherer(self._collator) if self._collator else None
         self._gather_from = self._stage_from = 0  # task numbers
         self._threads: Threads | None = None
+        self._ahead: ThreadedBatch | None = None
 
     def close(self) -> None:
+        if self._ahead:
+            self._ahead.cancel()
         if self._threads:
             self._threads.close()
 
@@ -59,8 +56,11 @@ class Fetcher:
             return None
         return batch, len(indices)
 
-    def read(self, task: Task, indices: Any) -> Any:
-        """The samples at `indices`, less those that `skip_errors` covers."""
+    def read(self, task: Task, indices: Any, upcoming: Task | None = None) -> Any:
+        """The samples at `indices`, less those that `skip_errors` covers.
+
+        Threads go on with `upcoming` while they wait for the last of these.
+        """
         if self._bulk:
             try:
                 self._cell[0] = -1
@@ -71,12 +71,14 @@ class Fetcher:
                 add_note(error, f"Raised while reading samples {_abridge(indices)}.")
                 raise
         if self._job.threads > 1 and len(indices) > 1:
-            return self._read_on_threads(indices)
+            return self._read_on_threads(task, indices, None if self._bulk else upcoming)
         if self._collator and task.number >= self._stage_from:
             return self._read_staged(task, indices, self._collator)
-        return self._read(enumerate(indices), self._cell, [])
+        return self._read(enumerate(indices), self._cell, [], self._skipped)
 
-    def _read(self, rest: Iterable[tuple[int, Any]], cell: Cell, samples: Any) -> Any:
+    def _read(
+        self, rest: Iterable[tuple[int, Any]], cell: Cell, samples: Any, skipped: list[str]
+    ) -> Any:
         dataset, keep = self._dataset, samples.append
         if self._bulk:
             dataset = _OneByOne(self._job.dataset)
@@ -85,7 +87,7 @@ class Fetcher:
                 keep(dataset[index])
             except self._job.skip_errors as error:
                 self._job.check_skip(error)
-                self._skipped.append(f"sample {index!r}: {type(error).__name__}: {error}")
+                skipped.append(f"sample {index!r}: {type(error).__name__}: {error}")
             except Exception as error:
                 add_note(error, f"Raised while reading sample {index!r}.")
                 raise
@@ -94,43 +96,25 @@ class Fetcher:
     def _read_staged(self, task: Task, indices: Any, collator: Collator) -> list[Any]:
         collator.refresh()
         stager = staging.Stager(collator, len(indices))
-        self._read(enumerate(indices), self._cell, stager)
+        self._read(enumerate(indices), self._cell, stager, self._skipped)
         if not stager.useful:
             self._stage_from = task.number + _RETRY_EVERY
         return stager.samples
 
-    def _read_on_threads(self, indices: Any) -> list[Any]:
+    def _read_on_threads(self, task: Task, indices: Any, upcoming: Task | None) -> list[Any]:
+        batch, self._ahead = self._ahead, None
+        if batch and batch.task is not task:
+            batch.cancel()
+        if not batch or batch.task is not task:
+            batch = self._start_threads(task, indices)
+        if upcoming and len(later := upcoming.index_list(self._job.batched)) > 1:
+            self._ahead = self._start_threads(upcoming, later)
+        return batch.samples(self._cell, self._skipped)
+
+    def _start_threads(self, task: Task, indices: Any) -> ThreadedBatch:
         self._threads = self._threads or Threads(self._job.threads, "dataloader-fetch")
-        outer, rest = sample.current.get(), iter(list(enumerate(indices)))
-        assert outer is not None
-        found: list[list[Any]] = [[] for _ in indices]
-        failed: dict[int, BaseException] = {}
-        running = list(range(min(self._job.threads, len(indices))))
-        done: SimpleQueue[None] = SimpleQueue()
-
-        def drain() -> None:
-            cell = [0]
-            sample.current.set(scope := sample.Scope(outer.key, cell, outer.first))
-            scope.reseeded = outer.reseeded
-            for pair in rest:
-                offset = self._cell[0] = pair[0]
-                if self._job.num_workers:
-                    native.seed_this_thread(outer.key, outer.first + offset)
-                try:
-                    self._read([pair], cell, found[offset])
-                except BaseException as error:
-                    failed[offset] = error
-                if failed:
-                    break
-            if running.pop() == 0:  # only the last wakes the caller
-                done.put(None)
-
-        for _ in running.copy():
-            self._threads.start(functools.partial(contextvars.copy_context().run, drain))
-        done.get()
-        if failed:
-            raise failed[min(failed)]
-        return [item for items in found for item in items]
+        batch = ThreadedBatch(task, indices, self._read, in_worker=self._job.num_workers > 0)
+        return batch.start(self._threads, self._job.threads)
 
 
 class _OneByOne:

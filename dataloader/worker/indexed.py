@@ -13,8 +13,18 @@ from dataloader.seeding import first_use, sample, trial
 from dataloader.seeding.catalog import Held, cores_of
 from dataloader.seeding.verdicts import Use, Verdicts
 from dataloader.worker.base import Worker
-from dataloader.worker.fetch import Cell, Fetcher
-from dataloader.worker.messages import Epoch, Job, Question, Result, Status, Task, Topic
+from dataloader.worker.fetch import Fetcher
+from dataloader.worker.messages import (
+    QUESTION,
+    Cell,
+    Epoch,
+    Job,
+    Question,
+    Result,
+    Status,
+    Task,
+    Topic,
+)
 from dataloader.worker.reseeder import Reseeder
 from dataloader.worker.windows import WindowReader
 
@@ -26,8 +36,8 @@ class IndexedWorker(Worker):
         self._fetcher: Fetcher | None = None
 
     def _begin(self, epoch: Epoch) -> None:
-        super()._begin(epoch)
         self.close()
+        super()._begin(epoch)
         self._fetcher = Fetcher(self._job, self._cell, self._skipped)
         self._batches, self._next_review = 0, 1
         memory = self._job.chunk_memory
@@ -69,7 +79,7 @@ class IndexedWorker(Worker):
         self._scope.first = task.first
         indices = task.index_list(self._job.batched)
         try:
-            samples = fetcher.read(task, indices)
+            samples = fetcher.read(task, indices, self.upcoming and self._safe_to_begin())
             result.samples = len(indices) - len(self._skipped)
             if self._skipped and not samples:
                 result.status = Status.NOTHING
@@ -88,6 +98,13 @@ class IndexedWorker(Worker):
             changed, new = self._changes.has_changed(), self._changes.has_new_generators()
             if changed or new or self._batches == self._next_review:
                 self._review(task, changed, new)
+
+    def _safe_to_begin(self) -> Task | None:
+        """No thread may run while the dataset is looked at, or while generators are checked."""
+        task, is_due = self.upcoming, self._batches + 1 == self._next_review
+        if is_due or self._reseeder.active or not task or task.windows or task.number == QUESTION:
+            return None
+        return task
 
     def _review(self, task: Task, changed: bool, has_new_generators: bool) -> None:
         """Look at what the dataset has made on first use."""

@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +20,9 @@ from dataloader.seeding.opening import Opening
 from dataloader.seeding.verdicts import Verdicts
 from shm.pickling import Reducers
 from shm.shared_file import SharedFile
+
+Cell = MutableSequence[int] | memoryview
+"""Its first item is the offset of the sample being read, for crash reports and `sample_rng`."""
 
 
 class Probe(Protocol):

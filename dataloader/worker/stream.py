@@ -16,9 +16,8 @@ from dataloader.seeding.catalog import Held, privately
 from dataloader.seeding.first_use import ChangeWatch
 from dataloader.seeding.generators import Borrowed, global_rngs
 from dataloader.worker.base import Worker, no_stop_iteration
-from dataloader.worker.fetch import Cell
 from dataloader.worker.managed import ManagedStream, Setting
-from dataloader.worker.messages import Epoch, Job, Question, Result, Status, Task, Topic
+from dataloader.worker.messages import Cell, Epoch, Job, Question, Result, Status, Task, Topic
 from dataloader.worker.readers import Reader, open_reader
 from dataloader.worker.reseeder import PipeReseeder, StreamReseeder
 

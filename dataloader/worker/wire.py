@@ -10,9 +10,8 @@ from dataloader.interrupts import raise_if_interrupt
 from dataloader.resume.position import Advance
 from dataloader.worker import failures
 from dataloader.worker.base import Worker
-from dataloader.worker.fetch import Cell
 from dataloader.worker.indexed import IndexedWorker
-from dataloader.worker.messages import Epoch, Job, Result, Status, Task, torch_worker
+from dataloader.worker.messages import Cell, Epoch, Job, Result, Status, Task, torch_worker
 from dataloader.worker.stream import StreamWorker
 from shm import arena, system
 from shm.arena import Place
@@ -33,11 +32,11 @@ class Responder:
         self.arena = arena.Arena()
         self._number, self._knows_torch = number, False
         self._worker: Worker | Exception
-        class_numbers = {}
+        class_numbers, self.has_threads = {}, False
         try:
             job, found = load()
             self._worker = (StreamWorker if job.stream else IndexedWorker)(job, found, number, cell)
-            class_numbers = job.class_numbers
+            class_numbers, self.has_threads = job.class_numbers, job.threads > 1
         except Exception as error:
             add_note(error, "Raised while a worker was unpickling the dataset and its functions.")
             self._worker = error
@@ -48,10 +47,11 @@ class Responder:
         if not isinstance(self._worker, Exception):
             self._worker.begin(epoch)
 
-    def answer(self, task: Task) -> Answer:
+    def answer(self, task: Task, upcoming: Task | None = None) -> Answer:
         if isinstance(self._worker, Exception):
             r = Result(task.number, Status.FATAL, self._worker)
         else:
+            self._worker.upcoming = upcoming
             r = self._run(self._worker, task)
         loaded = perf_counter()
         packet = self._pack(r)

@@ -111,7 +111,8 @@ class _Server:
             lent = self._tasks and self._answer(self._tasks.popleft())
             if self._tasks:
                 # Blocks may have come back, and reusing them keeps the working set small.
-                messages = self._channel.receive(wait=False) if lent else []
+                is_due = lent or (self._responder.has_threads and len(self._tasks) < 2)
+                messages = self._channel.receive(wait=False) if is_due else []
             else:
                 messages = self._wait()
 
@@ -141,7 +142,8 @@ class _Server:
         if cells[PASS] != self._pass:
             return False
         cells[TASK] = task.number
-        answer = self._responder.answer(task)
+        upcoming = self._tasks[0] if self._responder.has_threads and self._tasks else None
+        answer = self._responder.answer(task, upcoming)
         while self._arena.opened:
             segment, size = self._arena.opened.pop(0)
             self._channel.send((SEGMENT, size), segment.fd)
