@@ -45,7 +45,9 @@ class Fetcher:
         for row, index in enumerate(indices):
             sample, labels[row] = self.dataset[index]
             if block is None:
-                block = np.empty((self.work.batch_size, *sample.shape), sample.dtype)
+                block = np.empty(
+                    (max(self.work.batch_size, len(indices)), *sample.shape), sample.dtype
+                )
             block[row] = sample
         assert block is not None
         self._block = block if self._reuse else None

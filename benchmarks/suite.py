@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Callable[[str], float])
 
 TOLERANCE = 1.1
 SCORES = "% hits", "labels"
-TORCH_VARIANTS = {"torch", "torchdata", "drop-in"}
+TORCH_VARIANTS = {"torch", "torchdata", "drop-in", "install"}
 
 
 @dataclass(frozen=True)

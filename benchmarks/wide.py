@@ -1,7 +1,8 @@
-"""Sizes, shapes and options that nothing was tuned for: ours and the drop-in beside torch."""
+"""Sizes, shapes and options that nothing was tuned for: our three ways in, beside torch."""
 
 import importlib
 import itertools
+import math
 import statistics
 import subprocess
 import sys
@@ -10,7 +11,8 @@ import timeit
 import warnings
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from operator import itemgetter
 from types import ModuleType
 from typing import Any
 
@@ -18,14 +20,19 @@ import numpy as np
 
 from benchmarks import shapes
 from benchmarks.corpus import Corpus, UnequalCorpus
-from benchmarks.datasets import Images, Records, Tokens, Waiting
+from benchmarks.datasets import Images, Records, Tokens, Waiting, pad
 from benchmarks.isolation import tree_pss
 from benchmarks.suite import Suite
 from benchmarks.timing import Batches, consume, passes, throughput
 
 SECONDS = 0.4
 HUGE = 100_000_000
-MODULES = {"ours": "dataloader", "drop-in": "dataloader.torch", "torch": "torch.utils.data"}
+MODULES = {
+    "ours": "dataloader",
+    "drop-in": "dataloader.torch",
+    "install": "torch.utils.data",
+    "torch": "torch.utils.data",
+}
 RESUMABLE = ("ours", "drop-in", "torchdata")  # torch's own loader has no state
 
 suite = Suite("benchmarks.wide", __doc__, tuple(MODULES))
@@ -35,7 +42,14 @@ images = partial(Images, 50_000)
 
 
 def library(variant: str) -> ModuleType:
+    if variant == "install":
+        _install()
     return importlib.import_module(MODULES[variant])
+
+
+@cache
+def _install() -> object:
+    return importlib.import_module("dataloader.torch").install(quiet=True)
 
 
 def make_loader(variant: str, dataset: Any, **options: Any) -> Any:
@@ -244,6 +258,84 @@ suite.add("busy-parent", partial(parent_cpu, records), "µs/batch")
 suite.add("busy-parent-images", partial(parent_cpu, images), "µs/batch")
 
 
+def parent_time(workers: int, variant: str) -> float:
+    """The parent's CPU time for a batch of records, while it takes them as fast as they come."""
+    batches = passes(make_loader(variant, Records(20_000_000), num_workers=workers, shuffle=False))
+    throughput(batches, 1, stride=workers)
+    count, start = 50_000 if variant != "torch" else 1000, time.process_time()
+    deque(itertools.islice(batches, count), maxlen=0)
+    return (time.process_time() - start) / count * 1e6
+
+
+for count in (2, 16, 64):
+    suite.add(f"parent-{count}-workers", partial(parent_time, count), "µs/batch")
+
+
+def thumbnails(batch: Any) -> Any:
+    return batch[0][:, :, ::4, ::4]
+
+
+def waiting(dataset: Callable[[], Any], inputs: Callable[[Any], Any], variant: str) -> float:
+    """The share of its time in which a loop that trains a small model waits for a batch."""
+    import torch
+
+    torch.set_num_threads(1)
+    batches = passes(make_loader(variant, dataset(), num_workers=1))
+    width = math.prod(inputs(next(batches)).shape[1:])
+    layers = torch.nn.Linear(width, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)
+    model = torch.nn.Sequential(*layers)
+    optimizer, waited = torch.optim.SGD(model.parameters(), 1e-6), 0.0
+    model(torch.ones(1, width)).sum().backward()
+    optimizer.step()  # which imports much of torch
+    start = time.perf_counter()
+    while (asked := time.perf_counter()) - start < 2:
+        batch = next(batches)
+        waited += time.perf_counter() - asked
+        optimizer.zero_grad()
+        model(torch.as_tensor(inputs(batch)).flatten(1)).square().mean().backward()
+        optimizer.step()
+    return 100 * waited / (asked - start)
+
+
+suite.add("training", partial(waiting, records, itemgetter("field0")), "% waited")
+suite.add("training-images", partial(waiting, images, thumbnails), "% waited")
+
+
+def cached(dataset: Callable[[], Any], variant: str) -> float:
+    """Cheap samples, all in the cache, so that its own cost shows."""
+    from dataloader import CachedDataset
+
+    loader = make_loader(variant, CachedDataset(dataset()))
+    deque(loader, maxlen=0)
+    return rate(loader)
+
+
+def chunked(width: int, transform: Any, variant: str) -> float:
+    """Arrays in memory, so that only the cost of the windows shows."""
+    from dataloader import ChunkedDataset
+
+    rows = np.ones(((64 << 20) // width, width), np.float32), np.arange((64 << 20) // width)
+    return rate(make_loader(variant, ChunkedDataset(*rows, transform=transform)))
+
+
+def buckets(longest: int, variant: str) -> float:
+    from dataloader import BucketBatchSampler
+
+    texts = Tokens(200_000, 16, longest)
+    sampler = BucketBatchSampler(texts.stops - texts.starts, 16 * longest)
+    options = {"batch_sampler": sampler, "batch_size": 1, "shuffle": None, "collate_fn": pad}
+    return rate(make_loader(variant, texts, **options))
+
+
+suite.add("cached-records", partial(cached, partial(Records, 20_000)), "samples/s")
+suite.add("cached-images", partial(cached, partial(Images, 512)), "samples/s")
+suite.add("chunked-narrow", partial(chunked, 32, None), "samples/s")
+suite.add("chunked-wide", partial(chunked, 16_384, None), "samples/s")
+suite.add("chunked-transform", partial(chunked, 32, list), "samples/s")
+suite.add("buckets-short", partial(buckets, 128), "samples/s")
+suite.add("buckets-long", partial(buckets, 4096), "samples/s")
+
+
 @suite.case("ns", "ours", "numpy")
 def tensor_indexing(variant: str) -> float:
     """One row of an `shm.Tensor`."""
@@ -255,7 +347,7 @@ def tensor_indexing(variant: str) -> float:
     return min(timeit.repeat("table[17]", globals={"table": table}, number=20_000)) / 20_000 * 1e9
 
 
-@suite.case("ms")
+@suite.case("ms", "ours", "drop-in", "torch")
 def import_time(variant: str) -> float:
     """A new interpreter that does nothing but the import."""
     start = time.perf_counter()

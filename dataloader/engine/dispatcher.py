@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import threading
 import time
 import warnings
@@ -22,6 +23,7 @@ from dataloader.errors import WorkerRestartWarning, WorkerTimeoutError
 from dataloader.executors.protocol import Death
 from dataloader.resume.position import ReaderPosition, StreamPosition
 from dataloader.worker.messages import QUESTION, Question, Result, Status, Task, Topic
+from dataloader.worker.wire import unpickle
 
 logger = logging.getLogger("dataloader")
 
@@ -30,7 +32,7 @@ STALL_SECONDS = 120.0
 
 _BATCH, _FATAL = int(Status.BATCH), int(Status.FATAL)
 _NOTHING, _WORKING, _WAITING = Doing
-_RUN = 32
+_RUN, _SMALL_BATCH = 32, 512
 _TICK = 0.5  # the longest single wait
 _NAP = 0.0003  # lets several brisk batches gather
 _POLL_EVERY = 0.001  # while results are in hand, look for more only this often
@@ -65,7 +67,8 @@ class Dispatcher:
             self._job, progress, planner.findings, pool, interrupted=interrupted
         )
         # In the caller a task runs only when it is asked for, but dealing in runs is cheaper.
-        in_caller = _RUN if self.source.predictable and not self._job.stream else 1
+        is_small = not self._job.stream and (self._job.batch_size or 1) <= _SMALL_BATCH
+        in_caller = _RUN if self.source.predictable and is_small else 1
         adaptive = config.adaptive and self.source.predictable and self._workers > 0
         # Threads go on into the next task, so that has to be there early.
         depth = config.prefetch_factor * (2 if adaptive and self._job.threads > 1 else 1)
@@ -108,8 +111,12 @@ class Dispatcher:
             self._deal(self._own_pool())
         self._requests += 1
         self.source.reach(self._requests)
+        if result:
+            unpickle(result)
         if self._delivery and result and result.status == _BATCH:
-            self._delivery.prepare([result, *scheduler.upcoming(2)])
+            for later in (upcoming := scheduler.upcoming(2)):
+                unpickle(later)
+            self._delivery.prepare([result, *upcoming])
             self._delivery.finish(result)
         self._turn.doing = _NOTHING
         return result
@@ -265,6 +272,8 @@ class Dispatcher:
                     self._planner.counters.starting += max(began - self._hired, 0)
                     self._hired = None
         if scheduler.all_answered and not (pool.kept or self._job.stream or vetting.holds_results):
+            for result in scheduler.upcoming(sys.maxsize):  # it may need its worker for that
+                unpickle(result)
             pool.executor.dismiss()  # they can end while the last batches are used
         return bool(events)
 

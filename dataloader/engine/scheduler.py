@@ -14,9 +14,10 @@ BUDGET = 128 << 20
 """How many bytes of batches the loader reads ahead when it is free to choose."""
 
 _QUEUED_SECONDS = 0.008  # the work that waits at each worker: enough to bridge the parent's naps
-_QUEUED_BYTES = 4 << 20  # but no more than stays in cache
+_QUEUED_BYTES = 8 << 20  # but no more than stays in cache
 _MOST_QUEUED = 64
-_BRISK_SECONDS, _STOCK_SECONDS = 0.0006, 0.0012
+_BRISK_SECONDS = 0.0006  # for a batch
+_STOCK_SECONDS = 0.0012  # of queued work, which has to outlast a nap
 _MANY_QUEUED, _ADAPT_EVERY = 16, 7  # adapting to each of such cheap batches would cost too much
 _END = int(Status.END)
 
@@ -64,12 +65,10 @@ class Scheduler:
     @property
     def is_brisk(self) -> bool:
         """Whether batches are so cheap that waking the parent for each would slow the workers."""
-        has_stock = self._per_worker >= 4 and self._per_worker * self._seconds > _STOCK_SECONDS
-        return (
-            self._adaptive
-            and (has_stock or self._per_worker >= _MOST_QUEUED // 2)
-            and self._seconds < _BRISK_SECONDS
+        has_stock = self._per_worker >= _MOST_QUEUED // 2 or (
+            self._per_worker >= 4 and self._per_worker * self._seconds > _STOCK_SECONDS
         )
+        return self._adaptive and has_stock and self._seconds < _BRISK_SECONDS
 
     def assign(self) -> dict[int, list[Task]]:
         """New tasks for each worker. Cheap ones come several at a time, to save messages."""

@@ -242,3 +242,5 @@ class Result:
     notes: Notes | None = None
     nbytes: int = 0
     worker: int = 0
+    pickled: bytes | None = None
+    """The batch, for as long as `value` has not been made of it."""

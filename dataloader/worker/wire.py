@@ -1,5 +1,6 @@
 """Results on their way from a worker to the caller, for executors that cross processes."""
 
+import pickle
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -11,7 +12,16 @@ from dataloader.resume.position import Advance
 from dataloader.worker import failures
 from dataloader.worker.base import Worker
 from dataloader.worker.indexed import IndexedWorker
-from dataloader.worker.messages import Cell, Epoch, Job, Result, Status, Task, torch_worker
+from dataloader.worker.messages import (
+    QUESTION,
+    Cell,
+    Epoch,
+    Job,
+    Result,
+    Status,
+    Task,
+    torch_worker,
+)
 from dataloader.worker.stream import StreamWorker
 from shm import arena, system
 from shm.arena import Place
@@ -21,7 +31,7 @@ from shm.segment import Bytes
 Answer = tuple[Any, ...]
 """The fields of a `Packet`, then those of a `Result`. A plain tuple pickles fastest."""
 
-_ERROR = int(Status.ERROR)
+_BATCH, _ERROR = int(Status.BATCH), int(Status.ERROR)
 
 
 class Responder:
@@ -89,19 +99,36 @@ def blocks_of(answer: Answer) -> list[Place]:
 
 
 def open_answer(answer: Answer, worker: int, lease: Callable[[Place], Bytes]) -> Result:
-    began, packet, result = perf_counter(), Packet(*answer[:3]), Result(*answer[3:])
+    """A small batch stays a pickle until `unpickle`.
+
+    Hundreds may be waiting, and as objects they would set off the garbage collector.
+    """
+    data, lent, _ = packet = answer[:3]
+    result = Result(*answer[3:])
+    result.nbytes, result.worker = len(data or b""), worker
+    result.advance = result.advance and Advance._make(result.advance)
+    if lent or result.status != _BATCH or result.number == QUESTION:
+        result.nbytes += sum([size for _, _, size in lent])
+        _unpack(result, unpack, Packet(*packet), lease)
+    else:
+        result.pickled = data
+    return result
+
+
+def unpickle(result: Result) -> None:
+    if (data := result.pickled) is not None:
+        _unpack(result, pickle.loads, data)
+        result.pickled = None
+
+
+def _unpack(result: Result, load: Callable[..., Any], *arguments: object) -> None:
+    began = perf_counter()
     try:
-        result.value = unpack(packet, lease)
+        result.value = load(*arguments)
         if result.status >= _ERROR:
             result.value = result.value.rebuild()
     except Exception as error:
         raise_if_interrupt(error)
-        add_note(error, f"Raised while unpickling a batch from worker {worker}.")
+        add_note(error, f"Raised while unpickling a batch from worker {result.worker}.")
         result.status, result.value = max(result.status, Status.ERROR), error
-    result.advance = result.advance and Advance._make(result.advance)
-    result.nbytes = len(packet.data or b"")
-    for _, _, size in packet.lent:
-        result.nbytes += size
-    result.worker = worker
     result.transfer += perf_counter() - began
-    return result
