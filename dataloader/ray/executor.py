@@ -6,7 +6,9 @@ import os
 import pickle
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import cloudpickle
@@ -24,6 +26,7 @@ from shm.arena import Place
 from shm.leases import Ledger
 from shm.segment import Bytes
 
+_RUN_SECONDS = 0.001  # of cheap batches in one call, which itself takes about as long
 _LOOK_EVERY = 0.02  # seconds, while no batch is needed: each look is a call to the raylet
 
 
@@ -42,13 +45,13 @@ class _Actor:
     def begin(self, epoch: Epoch) -> None:
         self._responder.begin(epoch)
 
-    def run(self, task: Task) -> tuple[Answer, dict[Place, Bytes]]:
+    def run(self, tasks: list[Task]) -> tuple[list[Answer], dict[Place, Bytes]]:
         blocks = self._responder.arena
         for place in self._lent:  # Ray has copied them by now
             blocks.take_back(place)
-        answer = self._responder.answer(task)
-        self._lent = blocks_of(answer)
-        return answer, {place: blocks.view(place) for place in self._lent}
+        answers = list(map(self._responder.answer, tasks))
+        self._lent = [place for answer in answers for place in blocks_of(answer)]
+        return answers, {place: blocks.view(place) for place in self._lent}
 
 
 def _ship(job: Job) -> tuple[bytes, list[Bytes]]:
@@ -78,6 +81,7 @@ class RayExecutor:
         self._recycler, self._looked = Recycler(spare=4), 0.0
         self.ledgers: list[Ledger] = []
         self._ready: list[int] = []
+        self._seconds = _RUN_SECONDS  # for a batch, in the latest call
         call_when_dropped(self, functools.partial(_stop, self._remotes, os.getpid()))
 
     def begin(self, worker: int, epoch: Epoch) -> None:
@@ -95,7 +99,10 @@ class RayExecutor:
 
     def submit(self, worker: int, tasks: list[Task]) -> None:
         remote = self._remotes[worker]
-        remote.pending.extend((task.number, remote.actor.run.remote(task)) for task in tasks)
+        # After a death, one at a time, so that a batch that kills its worker takes no other along.
+        size = 1 if self._lost else max(int(_RUN_SECONDS / self._seconds), 1)
+        for run in (tasks[start : start + size] for start in range(0, len(tasks), size)):
+            remote.pending.append((run[0].number, remote.actor.run.remote(run)))
 
     def wait(self, timeout: float) -> bool:
         # Only each worker's oldest, so that its results stay in order.
@@ -110,19 +117,24 @@ class RayExecutor:
         if stalled:
             self._check_placed()
         ready, self._ready = self._ready, []
-        return [self._fetch(worker) for worker in ready]
+        return [event for worker in ready for event in self._fetch(worker)]
 
-    def _fetch(self, worker: int) -> Result | Death:
+    def _fetch(self, worker: int) -> Sequence[Result | Death]:
         remote = self._remotes[worker]
         try:
-            answer, blocks = ray.get(remote.pending[0][1])
+            answers, blocks = ray.get(remote.pending[0][1])
         except ray.exceptions.RayError as error:
             seen = self.locate(worker)._replace(started=True)
             ray.kill(self._remotes.pop(worker).actor)
             self._lost.add(worker)
-            return Death(worker, f"was lost ({type(error).__name__})", str(error), seen)
+            return [Death(worker, f"was lost ({type(error).__name__})", str(error), seen)]
         remote.pending.popleft()
-        return open_answer(answer, worker, lambda place: self._recycler.copy(blocks[place]))
+        results = [
+            open_answer(answer, worker, lambda place: self._recycler.copy(blocks[place]))
+            for answer in answers
+        ]
+        self._seconds = max(fmean(r.fetch + r.collate + r.transfer for r in results), 1e-6)
+        return results
 
     def _check_placed(self) -> None:
         timeout = self._placement.timeout

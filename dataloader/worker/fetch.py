@@ -41,6 +41,9 @@ class Fetcher:
         if self._threads:
             self._threads.close()
 
+    def is_reading_ahead(self) -> bool:
+        return self._ahead is not None
+
     def gather(self, task: Task) -> tuple[Any, int] | None:
         """The collated batch and its size, if it can be had without visiting each sample."""
         if self._gatherer is None or task.number < self._gather_from:

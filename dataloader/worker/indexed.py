@@ -100,11 +100,11 @@ class IndexedWorker(Worker):
                 self._review(task, changed, new)
 
     def _safe_to_begin(self) -> Task | None:
-        """No thread may run while the dataset is looked at, or while generators are checked."""
+        """A review has to see one batch's draws alone, and a held generator may call for one."""
         task, is_due = self.upcoming, self._batches + 1 == self._next_review
-        if is_due or self._reseeder.active or not task or task.windows or task.number == QUESTION:
+        if is_due or not task or task.windows or task.number == QUESTION:
             return None
-        return task
+        return None if any(held.path for held in self._reseeder.active) else task
 
     def _review(self, task: Task, changed: bool, has_new_generators: bool) -> None:
         """Look at what the dataset has made on first use."""
@@ -116,7 +116,8 @@ class IndexedWorker(Worker):
         if self._orders and (orders := self._orders.new_orders()):
             self._note().orders = orders
         if self._job.seeded:
-            self._check_verdicts(task, changed)
+            if not (self._fetcher and self._fetcher.is_reading_ahead()):
+                self._check_verdicts(task, changed)
             in_code = has_new_generators or (is_due and self._batches > 1)
             self._adopt(self._reseeder.find_new(code=in_code), task)
 
