@@ -8,11 +8,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from benchmarks.output import machine, times
+from benchmarks.real import CLASS
 from benchmarks.rounds import Row
 
 SERIES = {
     "ours": ("dataloader.DataLoader", "#1f6fb2", -0.2),
     "drop-in": ("dataloader.torch.DataLoader", "#e8913a", 0.2),
+    CLASS: ("the drop-in with a cache, chunks or buckets", "#3a9e5f", -0.2),
 }
 
 
@@ -23,7 +25,7 @@ def draw(rows: list[Row], path: Path) -> None:
     _panel(right, "Speed against the fastest peer", rows, [row.fastest_peer() for row in rows])
     left.set_yticks(range(len(rows)), [row.name for row in rows])
     left.set_ylim(len(rows) - 0.4, -0.6)
-    chart.legend(*left.get_legend_handles_labels(), loc="outside upper center", ncols=2).set(
+    chart.legend(*left.get_legend_handles_labels(), loc="outside upper center", ncols=3).set(
         frame_on=False
     )
     chart.supxlabel(machine(), fontsize=8, color="dimgray")

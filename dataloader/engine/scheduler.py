@@ -1,5 +1,6 @@
 """Who gets which task, and which result is next. It does no I/O."""
 
+import heapq
 import itertools
 import sys
 from array import array
@@ -25,7 +26,7 @@ _END = int(Status.END)
 class Scheduler:
     """Keeps `depth` batches per worker under way, or with `adaptive` as many as pay off.
 
-    Tasks go to workers that are running low, or with `rotate` to worker `number % workers`. With
+    Tasks go to the least loaded worker, or with `rotate` to worker `number % workers`. With
     `homes`, a task that comes again goes to the worker that had it, which may have it cached.
     """
 
@@ -75,29 +76,29 @@ class Scheduler:
         dealt: dict[int, list[Task]] = {}
         if self._tasks is None or not (self._hungry or self.rotate):
             return dealt
-        room, hungry = self._window - len(self._undelivered), self._hungry
+        room, queues = self._window - len(self._undelivered), self.queues
         if room < (min(self._per_worker, self._window) // 2 if self._adaptive else 1):
             return dealt
-        while room > 0 and (self.rotate or hungry) and (task := self._next_task()):
+        loads = [] if self.rotate else sorted([(len(queues[w]), w) for w in self._hungry])
+        while room > 0 and (self.rotate or loads) and (task := self._next_task()):
             if self.rotate:
-                if (worker := task.number % len(self.queues)) not in self._active:
+                if (worker := task.number % len(queues)) not in self._active:
                     continue
             else:
-                worker = next(iter(hungry))
+                load, worker = heapq.heappop(loads)
+                if load + 1 < self._per_worker:
+                    heapq.heappush(loads, (load + 1, worker))
                 if self._homes is not None:
                     worker = self._home_of(task, worker, self._homes)
-                hungry.pop(worker, None)
-                if len(self.queues[worker]) + 1 < self._per_worker:
-                    hungry[worker] = None  # after the others
-            self._undelivered[task.number] = self.queues[worker][task.number] = task
+            self._undelivered[task.number] = queues[worker][task.number] = task
             dealt.setdefault(worker, []).append(task)
             room -= 1
+        self._hungry.difference_update([w for w in dealt if len(queues[w]) >= self._per_worker])
         return dealt
 
     def _look_at_queues(self) -> None:
-        short = (w for w in sorted(self._active) if len(self.queues[w]) < self._per_worker)
-        self._hungry: dict[int, None] = dict.fromkeys(short)
-        """The workers that are to get more, in turn."""
+        self._hungry = {w for w in self._active if len(self.queues[w]) < self._per_worker}
+        """The workers that have run low, until they have been topped up."""
 
     def _home_of(self, task: Task, otherwise: int, homes: "array[int]") -> int:
         """Each entry packs a worker and a checksum of the first indices. 0 is none."""
@@ -148,7 +149,7 @@ class Scheduler:
         self._ready[result.number] = result
         if result.status == _END:
             self._active.discard(worker)
-            self._hungry.pop(worker, None)
+            self._hungry.discard(worker)
             if not self._active:
                 self._tasks = None
             return
@@ -158,7 +159,7 @@ class Scheduler:
                 self._adapt(result)
         low = self._per_worker // 2 if self._adaptive else self._per_worker - 1
         if len(queue) <= low and worker in self._active:
-            self._hungry[worker] = None
+            self._hungry.add(worker)
 
     def _adapt(self, result: Result) -> None:
         seconds = result.fetch + result.collate + result.transfer
