@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import mmap
 import tempfile
 import time
 from collections.abc import Callable
@@ -27,27 +26,9 @@ def with_files(name: str, run: Callable[[Any, str, Path], float], variant: str) 
         return run(real.program(name), variant, Path(folder))
 
 
-def _filled(size: int) -> mmap.mmap:
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):
-        pages.madvise(advice)
-    pages.write(bytes(size))
-    return pages
-
-
-def first_epoch(program: Any, variant: str, folder: Path, *, recycled: bool = False) -> float:
-    """With `recycled`, the cache gets pages that were freed a moment before.
-
-    A virtual machine may give its idle pages back to the host, and is then slow to touch them.
-    """
-    loader, samples = program.make(variant, folder), 0
-    pages = [_filled(20 << 20) for _ in range((len(loader) + 4) * recycled)]
-    del pages[-4:]
-    start = time.perf_counter()
-    for batch in loader:
-        samples += consume(batch)
-        del pages[-1:]
-    return samples / (time.perf_counter() - start)
+def first_epoch(program: Any, variant: str, folder: Path) -> float:
+    loader, start = program.make(variant, folder), time.perf_counter()
+    return sum(map(consume, loader)) / (time.perf_counter() - start)
 
 
 def hits(program: Any, variant: str, folder: Path) -> float:
@@ -84,8 +65,6 @@ def add(name: str, program: str, run: Callable[..., float], unit: str, *variants
 
 
 add("first-epoch", "imagefolder", first_epoch, "samples/s")
-recycling = functools.partial(first_epoch, recycled=True)
-add("first-epoch-recycled", "imagefolder", recycling, "samples/s")
 add("hits", "imagefolder", hits, "% hits", "half", "default")
 for table in ("hdf5", "zarr"):
     add(f"{table}-split", table, split, "samples/s", real.CLASS, "torch")

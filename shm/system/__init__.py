@@ -33,7 +33,6 @@ seconds_queued = _calls.seconds_queued
 stuck_threads = _calls.stuck_threads
 survives_signal = _calls.survives_signal
 usable_cpus = _calls.usable_cpus
-use_huge_pages = _calls.use_huge_pages
 
 PAGE = mmap.PAGESIZE
 SHM_DIRECTORY = "/dev/shm"

@@ -18,15 +18,14 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from shm.system.libc import MAP_FIXED, libc, mapped
+from shm.system.libc import libc, mapped
 
 DESCRIPTORS = "/proc/self/fd"
 MAP_NO_RESERVE = 0x4000
 FREE_SHARED_PAGES = mmap.MADV_REMOVE
 SEND_FLAGS, RECEIVE_FLAGS = int(socket.MSG_NOSIGNAL), int(socket.MSG_CMSG_CLOEXEC)
 
-_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
-_HUGE_PAGE = 2 << 20
+_MADV_POPULATE_WRITE = 23
 _MFD_CLOEXEC = 1
 _MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
 _FUTEX = {"x86_64": "202", "ppc64le": "221"}.get(platform.machine(), "98")
@@ -57,24 +56,6 @@ def commit_pages(fd: int, offset: int, size: int) -> None:
 def populate_pages(address: int, size: int) -> None:
     """Fault pages in with one call instead of one trap each. Old kernels ignore this."""
     libc.madvise(address, size, _MADV_POPULATE_WRITE)
-
-
-def use_huge_pages(fd: int, offset: int, size: int) -> None:
-    """Back each huge page that starts in a range of a shared object, if the kernel has one.
-
-    Filling and reading it is then about four times as fast.
-    """
-    starts = range(offset + -offset % _HUGE_PAGE, offset + size, _HUGE_PAGE)
-    if not starts:
-        return
-    for start in starts:  # the kernel makes none out of nothing
-        os.posix_fallocate(fd, start + _HUGE_PAGE - 1, 1)
-    size, spare = len(starts) * _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANON
-    room = mapped(libc.mmap(0, size + _HUGE_PAGE, 0, spare, -1, 0), size)
-    aligned, access = room + -room % _HUGE_PAGE, mmap.PROT_READ | mmap.PROT_WRITE
-    libc.mmap(aligned, size, access, mmap.MAP_SHARED | MAP_FIXED, fd, starts[0])
-    libc.madvise(aligned, size, _MADV_COLLAPSE)
-    libc.munmap(room, size + _HUGE_PAGE)
 
 
 def move_pages(address: int, size: int, to: int) -> None:

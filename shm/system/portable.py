@@ -45,10 +45,6 @@ def populate_pages(address: int, size: int) -> None:
     pass
 
 
-def use_huge_pages(fd: int, offset: int, size: int) -> None:
-    pass
-
-
 def move_pages(address: int, size: int, to: int) -> None:
     """A private mapping need not show later writes, so it copies what `to` shows now."""
     flags, data = mmap.MAP_PRIVATE | mmap.MAP_ANON | MAP_FIXED, ctypes.string_at(to, size)

@@ -250,7 +250,7 @@ def test_resuming_with_an_empty_cache(workers):
 def test_four_workers_hold_one_copy():
     cached = CachedDataset(Decoding(64, 50_000))
     epochs(Subset(cached, range(64)), 2, num_workers=4)
-    assert 64 * 400_000 < os.fstat(cached._store._file.fd).st_blocks * 512 < 70 * 400_000
+    assert 64 * 400_000 < os.fstat(cached._store._file.fd).st_blocks * 512 < 66 * 400_000
 
 
 def test_a_shallow_copy_shares_the_cache_and_any_other_starts_empty():

@@ -21,7 +21,6 @@ _COUNTERS = 4096  # of each kind. A process counts in its own, so that none has 
 _HITS, _MISSES, _KEPT, _TABLE = range(8, 8 + 4 * _COUNTERS, _COUNTERS)
 _LOOK_EVERY = 32 << 20  # bytes, at the machine's free memory
 _ALIGNED = 64
-_HUGE_MARGIN = 4 << 20  # so that huge pages neither bloat a small cache nor overrun the budget
 
 _lock = forks.new_lock()
 
@@ -71,11 +70,9 @@ class SampleStore:
     def put(self, index: int, frames: Frames) -> None:
         """Keep the sample, if there is room."""
         sizes = list(map(len, frames))
-        if (offset := self._reserve(size := _lay_out(0, sizes)[-1])) is None:
+        if (offset := self._reserve(_lay_out(0, sizes)[-1])) is None:
             return
         with contextlib.suppress(OSError):  # the system has no room after all
-            if _HUGE_MARGIN < offset - self._start < self._cells[_BUDGET] - size - _HUGE_MARGIN:
-                system.use_huge_pages(self._file.fd, offset, size)
             self._file.write_numbers(offset, len(sizes), *sizes)
             for place, frame in zip(_lay_out(offset, sizes), frames, strict=False):
                 self._file.write(place, frame)
