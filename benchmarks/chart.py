@@ -52,7 +52,7 @@ def _panel(axes: Axes, title: str, rows: list[Row], baselines: list[str | None])
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.15)
     axes.set_title(title, loc="left", fontsize=11)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(
         FuncFormatter(lambda value, _: f"{value:g}\N{MULTIPLICATION SIGN}")

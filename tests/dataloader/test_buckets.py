@@ -1,13 +1,21 @@
 """`BucketBatchSampler`."""
 
 import itertools
+import os
+import signal
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dataloader import BucketBatchSampler, CheckpointError, DataLoader, sample_rng
+from dataloader import (
+    BucketBatchSampler,
+    CheckpointError,
+    DataLoader,
+    WorkerRestartWarning,
+    sample_rng,
+)
 from tests.helpers import Indexed, flat
 from tests.resuming import check_resuming, through_json
 
@@ -101,6 +109,19 @@ def test_resuming(world_size, workers, set_epoch):
         set_epoch=set_epoch,
         every=7 if workers else 1,
     )
+
+
+@pytest.mark.processes
+def test_a_killed_worker_costs_no_batch(tmp_path):
+    def read(_, index, marker=tmp_path / "died"):
+        if index == 17 and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return index
+
+    loader = DataLoader(Indexed(60, read), batch_sampler=on_ranks(1)[0], num_workers=2)
+    with pytest.warns(WorkerRestartWarning):
+        assert lists(loader) == list(on_ranks(1)[0])
 
 
 def test_resuming_reads_nothing_twice():
