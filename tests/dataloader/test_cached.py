@@ -80,7 +80,6 @@ def palette_image():
         np.arange(1 << 20),
         (np.array(3), np.float32(1), np.array(["a", None], object), np.zeros((0, 3))),
         np.ma.masked_less(np.arange(2000), 5),
-        shm.arange(2000),
     ],
     ids=lambda sample: type(sample).__name__,
 )
@@ -93,6 +92,14 @@ def test_samples_come_back_as_they_were(sample):
             assert np.argsort(found.strides).tolist() == np.argsort(np.abs(sample.strides)).tolist()
             found[...] = 7
             assert not (sample == 7).all()
+
+
+def test_a_tensor_comes_back_as_a_tensor_of_its_own():
+    cached = CachedDataset([shm.arange(2000)])
+    for _ in range(4):
+        found = cached[0]
+        assert_same(found, shm.arange(2000))
+        found += 1
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P", "I;16", "1"])
