@@ -1,7 +1,6 @@
 """A dataset that makes each sample once."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from dataloader.data.cache.checks import DrawWatch, SpotChecks, stale_error
 from dataloader.data.cache.store import CacheStats, SampleStore
-from dataloader.data.datasets import Dataset, check_transform, is_stream
+from dataloader.data.datasets import Dataset, check_transform, is_stream, one_index
 from dataloader.data.freezing import Frames, freeze, thaw
 from dataloader.data.samplers import check_count
 from dataloader.errors import CacheError
@@ -52,10 +51,7 @@ class CachedDataset(Dataset[Any]):
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Any:
-        try:
-            index = operator.index(index)
-        except TypeError:
-            raise TypeError(f"CachedDataset takes one integer as index, not {index!r}") from None
+        index = one_index("CachedDataset", index)
         # A trial has to see what the dataset does, and must leave no trace.
         sample = self.dataset[index] if throwaway.is_inside else self._read(index)
         return sample if self.transform is None else self.transform(sample)

@@ -1,12 +1,11 @@
 """A dataset of arrays that are slow to read by the row."""
 
-import operator
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 from dataloader.data.chunks.arrays import SlicedArray, chunk_edges, copy_row
-from dataloader.data.datasets import Dataset, check_transform
+from dataloader.data.datasets import Dataset, check_transform, one_index
 from dataloader.data.samplers import check_count
 
 
@@ -55,10 +54,7 @@ class ChunkedDataset(Dataset[Any]):
         return self.columns[0].length
 
     def __getitem__(self, index: int) -> Any:
-        try:
-            index, length = operator.index(index), self.columns[0].length
-        except TypeError:
-            raise TypeError(f"ChunkedDataset takes one integer as index, not {index!r}") from None
+        index, length = one_index("ChunkedDataset", index), self.columns[0].length
         if not -length <= index < length:
             raise IndexError(f"index {index} is out of range for {length} samples")
         index, held = index % length, rows_in_memory.get()

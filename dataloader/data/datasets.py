@@ -71,6 +71,13 @@ def check_transform(transform: object) -> None:
         raise TypeError(f"transform must be a function or None, not {type(transform).__name__}")
 
 
+def one_index(owner: str, index: Any) -> int:
+    try:
+        return operator.index(index)
+    except TypeError:
+        raise TypeError(f"{owner} takes one integer as index, not {index!r}") from None
+
+
 def _common_length(owner: object, parts: dict[Any, Any]) -> int:
     lengths = {name: len(part) for name, part in parts.items()}
     if not lengths:

@@ -34,4 +34,5 @@ def random_split(
         )
     order = np.random.default_rng(draw_seed(generator)).permutation(total)
     parts = np.split(order, np.cumsum(counts)[:-1])
-    return [Subset(dataset, np.sort(part) if Chunking.of(dataset) else part) for part in parts]
+    has_chunks = Chunking.of(dataset) is not None
+    return [Subset(dataset, np.sort(part) if has_chunks else part) for part in parts]

@@ -43,11 +43,11 @@ def generators_of(config: Config, generator: object) -> dict[str, Rng]:
 def open_source(
     config: Config, seed: int | None, generator: object, progress: Progress
 ) -> TaskSource:
-    held, watched = generators_of(config, generator), global_rngs()
     if (buckets := buckets_of(config)) is not None:
         dataset = config.job.dataset
         buckets.check_length(len(dataset) if hasattr(dataset, "__len__") else None)
         return BucketSource(buckets, progress, GeneratorRecorder({}, {}, []))
+    held, watched = generators_of(config, generator), global_rngs()
     if stock := is_stock(config):  # it may seed itself from its library's global generator
         name = "numpy.random" if isinstance(unbatch(config)[0], ArraySampler) else "torch"
         watched = {name: watched[name]} if name == "torch" or seed is None else {}

@@ -108,8 +108,8 @@ class Fetcher:
         batch, self._ahead = self._ahead, None
         if batch and batch.task is not task:
             batch.cancel()
-        if not batch or batch.task is not task:
-            batch = self._start_threads(task, indices)
+            batch = None
+        batch = batch or self._start_threads(task, indices)
         if upcoming and len(later := upcoming.index_list(self._job.batched)) > 1:
             self._ahead = self._start_threads(upcoming, later)
         return batch.samples(self._cell, self._skipped)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dataloader.data.chunks.arrays import RowType, copy_row, split_rows
+from dataloader.data.chunks.arrays import RowType, copy_row, count_rows, split_rows
 from dataloader.data.chunks.chunking import Chunking
 from dataloader.data.freezing import freeze, thaw
 from dataloader.data.orders import Indices
@@ -99,7 +99,7 @@ class WindowRegion:
         return Stored.PLAIN
 
     def _pickle_rows(self, slot: int, columns: list[Any]) -> Stored:
-        count = columns[0].shape[0] if hasattr(columns[0], "shape") else len(columns[0])
+        count = count_rows(columns[0])
         rows = [freeze(tuple([one[n] for one in columns]), whole=True)[0] for n in range(count)]
         edges = list(itertools.accumulate(map(len, rows), initial=8 * (count + 1)))
         if edges[-1] > _PICKLE_ROOM:

@@ -43,7 +43,6 @@ class WindowReader:
     def run(self, windows: tuple[Window, ...], work: Callable[[], object]) -> None:
         token = rows_in_memory.set(self)
         try:
-            self._open = []
             for key, number, chunks in windows:
                 with contextlib.suppress(OSError):  # without room, rows are read one by one
                     if number not in self._regions:

@@ -49,6 +49,11 @@ def _kind_of(array: object) -> str | None:
     return getattr(getattr(array, "dtype", None), "kind", None)
 
 
+def count_rows(rows: Any) -> int:
+    """A sparse matrix has no `len`, and a list no shape."""
+    return int(rows.shape[0]) if hasattr(rows, "shape") else len(rows)
+
+
 def copy_row(rows: Any, number: int) -> Any:
     """A transform may work in place."""
     row = rows[number]
@@ -89,7 +94,7 @@ class SlicedArray:
         is_lazy = hasattr(rows, "__array__") and not isinstance(rows, np.ndarray)
         if type(rows) is np.memmap or (is_lazy and not _is_tensor(rows)):
             rows = np.asarray(rows)
-        if (count := rows.shape[0] if hasattr(rows, "shape") else len(rows)) != stop - start:
+        if (count := count_rows(rows)) != stop - start:
             raise ValueError(
                 f"the slice [{start}:{stop}] of a {type(self.array).__name__} has {count} rows"
             )
